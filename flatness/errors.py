@@ -1,0 +1,46 @@
+"""Every failure that a user can meet. docs/errors.md lists the codes."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import BaseModel, Field
+
+
+class Problem(BaseModel):
+    """An error as RFC 9457 writes it."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str = Field(description="Stable, for programs to match on.")
+    detail: str = Field(description="The cause and the fix.")
+
+
+class FlatnessError(Exception):
+    """A failure with a stable `code`, and a `detail` that names the cause and the fix.
+
+    `status` is what the HTTP API answers with. Most failures are about the user's input, hence the default.
+    """
+
+    def __init__(self, code: str, detail: str, status: int = 422) -> None:
+        super().__init__(code, detail, status)
+        self.code, self.detail, self.status = code, detail, status
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.detail}"
+
+    @property
+    def problem(self) -> Problem:
+        title = self.code.replace("_", " ").capitalize()
+        return Problem(title=title, status=self.status, code=self.code, detail=self.detail)
+
+    @classmethod
+    def from_problem(cls, problem: Problem) -> "FlatnessError":
+        return cls(problem.code, problem.detail, problem.status)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a mistyped name to the likeliest of the `known` ones."""
+    names = sorted(known)
+    close = difflib.get_close_matches(name[:100].lower(), names, n=1, cutoff=0.5)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names[:30])}."

@@ -1,0 +1,1 @@
+"""Requests and results as pydantic models. Nothing here imports torch or numpy."""

@@ -1,0 +1,58 @@
+"""What a worker and the server say to each other. docs/architecture.md has the sequence."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from flatness.errors import Problem
+from flatness.schema.results import Landscape, Measurement, Progress
+from flatness.schema.settings import LandscapeSettings, Settings
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class WorkerInfo(BaseModel):
+    """One worker slot, which runs one job at a time."""
+
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:@-]{1,200}$")
+    device: str = Field(pattern=r"^(cpu|cuda:[0-9]{1,2})$")
+    confined: bool = Field(description="A worker that cannot confine its child is given only an admin's uploads.")
+
+
+class MeasureTask(BaseModel):
+    kind: Literal["measure"] = "measure"
+    settings: Settings
+
+
+class LandscapeTask(BaseModel):
+    kind: Literal["landscape"] = "landscape"
+    settings: LandscapeSettings
+
+
+Task = Annotated[MeasureTask | LandscapeTask, Field(discriminator="kind")]
+
+
+class Claim(BaseModel):
+    """A job, leased to one worker. `checkpoint` and `dataset` are the hashes of its two files."""
+
+    job: str
+    attempt: int
+    lease_seconds: float
+    checkpoint: Sha256
+    dataset: Sha256
+    task: Task
+
+
+class Renewal(BaseModel):
+    attempt: int
+    progress: Progress | None = None
+
+
+class Outcome(BaseModel):
+    """How an attempt ended. With no result and no error, the worker is stopping and hands the job back."""
+
+    attempt: int
+    measurement: Measurement | None = None
+    landscape: Landscape | None = None
+    error: Problem | None = None
+    retry: bool = Field(False, description="The error may not be the job's fault: its child was killed, say.")

@@ -1,0 +1,57 @@
+"""How any request is read: strictly, and with errors that say what to change."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from flatness.errors import FlatnessError, nearest
+
+
+class Request(BaseModel):
+    """Something that a user typed. An unknown field is refused with the nearest name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_fields(cls, data: Any) -> Any:
+        for name in data if isinstance(data, Mapping) else ():
+            if name not in cls.model_fields:
+                raise ValueError(f"Unknown field {str(name)[:100]!r}. {nearest(str(name), cls.model_fields)}")
+        return data
+
+    @classmethod
+    def parse(cls, data: object) -> Self:
+        """Validate `data`, and raise `invalid_request` where it is wrong."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise invalid_request(error.errors()) from None
+
+    def replace(self, **changes: object) -> Self:
+        """A validated copy with some fields changed."""
+        return self.parse({**dict(self), **changes})
+
+
+def invalid_request(errors: Iterable[Mapping[str, Any]]) -> FlatnessError:
+    """Pydantic's list of errors as one line."""
+    sentences = []
+    for error in list(errors)[:10]:
+        place = ".".join(str(part) for part in error["loc"] if part != "body")
+        message = error["msg"].removeprefix("Value error, ")
+        sentences.append((f"{place}: " if place else "") + message + ("" if message.endswith((".", "?")) else "."))
+    return FlatnessError("invalid_request", " ".join(sentences))
+
+
+def one_of(literal: Any) -> BeforeValidator:
+    """Read one of a `Literal`'s names, in any case and with hyphens or underscores."""
+    names = get_args(literal)
+
+    def read(value: object) -> str:
+        name = str(value).strip().lower().replace("-", "_")
+        if name not in names:
+            raise ValueError(f"Unknown name {str(value)[:100]!r}. {nearest(name, names)}")
+        return name
+
+    return BeforeValidator(read)

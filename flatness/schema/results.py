@@ -1,0 +1,195 @@
+"""What a job gives back. docs/measures.md defines each figure."""
+
+from collections.abc import Callable
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from flatness.schema.settings import LandscapeSettings, Settings
+
+
+class Figures(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Estimate(Figures):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Flatness(Estimate):
+    """How far the loss rises when the weights move by `radius`. Lower is flatter."""
+
+    radius: float
+    perturbed_loss: float
+
+
+class AverageFlatness(Flatness):
+    monte_carlo_error: float = Field(description="The standard error that comes from the draws of ν alone.")
+    draws: int
+    reached_target: bool | None = Field(None, description="Whether the `monte_carlo_error` asked for was reached.")
+
+
+class CleanFlatness(Figures):
+    """Both measures for the loss without an attacker (ε = 0)."""
+
+    average: AverageFlatness
+    worst: Flatness
+
+
+class LayerFlatness(Figures):
+    """Both measures when only this layer moves."""
+
+    layer: str
+    parameters: int
+    average: Estimate
+    worst: Estimate
+
+
+class CurvePoint(Figures):
+    epsilon: float
+    robust_loss: Estimate
+    robust_error: Estimate
+
+
+class LossSplit(Figures):
+    """Robust loss of the examples that withstood the attack and of the others. None where there are under two."""
+
+    correct: Estimate | None
+    wrong: Estimate | None
+
+
+class Hessian(Figures):
+    """Of the clean loss. Unlike flatness, it changes when the weights are rescaled."""
+
+    largest: float
+    smallest: float
+    trace: float
+    convexity: float = Field(description="|smallest| / |largest|.")
+    largest_residual: float = Field(description="An eigenvalue lies within this distance of `largest`.")
+    smallest_residual: float
+    trace_error: float = Field(description="The standard error of `trace`.")
+    products: int = Field(description="Hessian-vector products over the sample.")
+    converged: bool
+
+
+class Evidence(Figures):
+    """Signs that the search worked."""
+
+    late_rise: float = Field(description="The share of the robust loss that the last search steps added.")
+    zero_gradients: float = Field(description="The share of examples whose input gradient was all zero.")
+    non_finite_gradients: float
+    gradient_free_loss: float = Field(description="What a search without gradients found on the probed examples.")
+    gradient_loss: float = Field(description="What the gradient search found on the same examples.")
+    adjustments: list[str] = Field(description="What had to be undone to measure the model, such as a final softmax.")
+    perturbed_layers: list[str]
+    fixed_layers: list[str] = Field(description="Parameters that ν leaves alone: normalisation, and unused ones.")
+
+
+class Provenance(Figures):
+    model_sha256: str
+    sample_sha256: str
+    versions: dict[str, str]
+    device: str
+    search_precision: str
+    lowered: bool = Field(description="Whether the model ran as an optimised graph, rather than as it is.")
+
+
+class Cost(Figures):
+    gradient_passes_per_example: float
+    forward_passes_per_example: float
+    seconds: float
+
+
+class Result(Figures):
+    """A measurement's figures. What was not asked for is None."""
+
+    clean_loss: Estimate
+    clean_error: Estimate
+    robust_loss: Estimate
+    robust_error: Estimate
+    robust_loss_split: LossSplit
+    average_flatness: AverageFlatness | None = None
+    worst_flatness: Flatness | None = None
+    clean_flatness: CleanFlatness | None = None
+    layer_flatness: list[LayerFlatness] | None = None
+    hessian: Hessian | None = None
+    robustness_curve: list[CurvePoint] | None = None
+    average_sweep: list[AverageFlatness] | None = None
+    worst_sweep: list[Flatness] | None = None
+    evidence: Evidence
+    settings: Settings
+    provenance: Provenance
+    cost: Cost
+
+
+class PerExample(Figures):
+    """One entry per example in each list. The same sample always comes in the same order, so two models pair up."""
+
+    index: list[int] = Field(description="The example's position in its split.")
+    label: list[int]
+    clean_loss: list[float]
+    clean_error: list[bool]
+    robust_loss: list[float]
+    robust_error: list[bool]
+    average_flatness: list[float] | None = None
+    draw_group: list[int] | None = Field(None, description="Examples with the same number share their draws of ν.")
+    average_flatness_by_draw: list[float] | None = Field(
+        None, description="Where all examples share each draw (the `paper` preset): the mean under each of them."
+    )
+    worst_flatness: list[float] | None = None
+
+
+class Picture(Figures):
+    """An example before and after the attack. Images are PNG files in base64."""
+
+    index: int
+    label: int
+    clean_prediction: int
+    adversarial_prediction: int
+    clean: str = Field(pattern=r"^[A-Za-z0-9+/=]*$")
+    adversarial: str = Field(pattern=r"^[A-Za-z0-9+/=]*$")
+
+
+class Measurement(Result):
+    """A result, with the per-example values behind it."""
+
+    per_example: PerExample = Field(repr=False)
+    pictures: list[Picture] = Field(repr=False)
+
+    @property
+    def result(self) -> Result:
+        """The figures alone."""
+        return Result(**{name: getattr(self, name) for name in Result.model_fields})
+
+
+class Surface(Figures):
+    """`losses[i][j]` lies `steps[i]` along the first direction and `steps[j]` along the second."""
+
+    losses: list[list[float]]
+    clean_losses: list[list[float]]
+
+
+class Landscape(Figures):
+    """The loss at `steps` times the direction, from the model's own weights at step 0."""
+
+    steps: list[float]
+    losses: list[float] = Field(description="Robust loss.")
+    clean_losses: list[float]
+    standard_errors: list[float] | None = Field(None, description="Of `losses`, across random directions.")
+    surface: Surface | None = None
+    evidence: Evidence
+    settings: LandscapeSettings
+    provenance: Provenance
+    cost: Cost
+
+
+class Progress(Figures):
+    stage: str = Field(max_length=100)
+    fraction: float = Field(ge=0, le=1)
+    seconds_left: float | None = None
+
+
+OnProgress = Callable[[Progress], None]

@@ -1,0 +1,207 @@
+"""What to measure, on which examples, against which attacker."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from flatness.errors import FlatnessError, nearest
+from flatness.schema.requests import Request, one_of
+
+DEFAULT_EXAMPLES = 1000
+DEFAULT_EPSILON = {"linf": 8 / 255, "l2": 0.5}
+
+Norm = Literal["linf", "l2"]
+Preset = Literal["fast", "paper", "thorough"]
+Precision = Literal["auto", "float32", "bfloat16"]
+Measure = Literal["robust_loss", "average_flatness", "worst_flatness", "clean_flatness", "layer_flatness", "hessian"]
+Direction = Literal["random", "adversarial", "hessian"]
+Scaling = Literal["layer", "filter"]
+
+
+def read_fraction(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Give a number, or a fraction such as '8/255'.")
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.partition("/")
+    try:
+        return float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{value[:50]!r} is not a number, such as 0.03, or a fraction, such as 8/255.") from None
+
+
+def read_list(value: object) -> object:
+    """A list may be typed as one text with commas, as it is on the command line."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def in_standard_order(measures: tuple[Measure, ...]) -> tuple[Measure, ...]:
+    """Every measure rests on the robust loss. One order makes equal requests equal."""
+    return tuple(name for name in get_args(Measure) if name in {"robust_loss", *measures})
+
+
+Number = Annotated[float, Field(ge=0, le=1000), BeforeValidator(read_fraction, json_schema_input_type=float | str)]
+Numbers = Annotated[
+    tuple[Number, ...],
+    Field(max_length=16),
+    BeforeValidator(read_list),
+    AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
+]
+
+
+class Normalization(Request):
+    """`(image - mean) / std`, by channel, for a model that was trained with that step outside it."""
+
+    mean: Annotated[tuple[float, ...], Field(min_length=1, max_length=4), BeforeValidator(read_list)]
+    std: Annotated[
+        tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=1, max_length=4), BeforeValidator(read_list)
+    ]
+
+    @model_validator(mode="after")
+    def _on_the_unit_scale(self) -> Self:
+        if max(map(abs, (*self.mean, *self.std))) > 2:
+            raise ValueError("Images are in [0, 1], so mean and std must be on that scale: divide them by 255.")
+        return self
+
+
+NORMALIZATIONS = {
+    "imagenet": Normalization(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    "cifar10": Normalization(mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616)),
+    "cifar100": Normalization(mean=(0.5071, 0.4865, 0.4409), std=(0.2673, 0.2564, 0.2762)),
+    "svhn": Normalization(mean=(0.4377, 0.4438, 0.4728), std=(0.1980, 0.2010, 0.1970)),
+    "mnist": Normalization(mean=(0.1307,), std=(0.3081,)),
+    "fashion-mnist": Normalization(mean=(0.2860,), std=(0.3530,)),
+    "symmetric": Normalization(mean=(0.5,), std=(0.5,)),
+    "0-255": Normalization(mean=(0.0,), std=(1 / 255,)),
+}
+
+
+def read_normalization(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    for name, normalization in NORMALIZATIONS.items():
+        if [*filter(str.isalnum, name)] == [*filter(str.isalnum, value.lower())]:
+            return normalization
+    raise ValueError(f"Unknown preset {value[:100]!r}. {nearest(value, NORMALIZATIONS)}")
+
+
+class Options(Request):
+    """What every kind of job shares: the sample, the attacker, and how to call the model."""
+
+    split: str = Field("test", pattern=r"^[A-Za-z0-9_.-]{1,64}$")
+    examples: int | None = Field(None, ge=2, le=100_000, description="Default: 1000, or all of a smaller split.")
+    held_out: bool = Field(False, description="Take the examples from the end of the split, not from its start.")
+    norm: Annotated[Norm, one_of(Norm)] = "linf"
+    epsilon: Number | None = Field(
+        None, description="For images in [0, 1]. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2."
+    )
+    seed: int = Field(0, ge=0, lt=2**32)
+    normalize: (
+        Annotated[Normalization, BeforeValidator(read_normalization, json_schema_input_type=Normalization | str)] | None
+    ) = Field(None, description="A preset's name, or `mean` and `std`, where the model expects normalised images.")
+    output: Annotated[str, Field(max_length=100, coerce_numbers_to_str=True)] | None = Field(
+        None, description="The key or position of the class scores, where several outputs could be them."
+    )
+    allow_chance: bool = Field(False, description="Measure a model that does no better than guessing.")
+    precision: Annotated[Precision, one_of(Precision)] = Field(
+        "auto", description="Of the search only. Every reported loss is computed in float32."
+    )
+
+    @model_validator(mode="after")
+    def _epsilons_on_the_unit_scale(self) -> Self:
+        for epsilon in self._all_epsilons():
+            if self.norm == "linf" and epsilon >= 1:
+                raise ValueError(
+                    f"An L∞ epsilon of {epsilon:g} allows any image, as pixels are in [0, 1]: "
+                    f"did you mean {epsilon:g}/255?"
+                )
+        return self
+
+    def _all_epsilons(self) -> tuple[float, ...]:
+        return (self.epsilon or 0,)
+
+    def _default_examples(self) -> int:
+        return DEFAULT_EXAMPLES
+
+    def resolved(self, available: int, usual_epsilon: float | None = None) -> Self:
+        """Fill in the defaults that depend on the split: its size, and its usual L∞ epsilon if it has one."""
+        if self.examples is not None and self.examples > available:
+            raise FlatnessError(
+                "too_many_examples",
+                f"{self.examples} examples were asked for, but the split has {available}. "
+                "Ask for fewer, or leave `examples` out.",
+            )
+        default = usual_epsilon if usual_epsilon and self.norm == "linf" else DEFAULT_EPSILON[self.norm]
+        return self.replace(
+            examples=self.examples or min(self._default_examples(), available),
+            epsilon=default if self.epsilon is None else self.epsilon,
+        )
+
+    @classmethod
+    def of(cls, request: Request, **changes: Any) -> Self:
+        """The settings inside a larger request, such as a job's."""
+        return cls.parse({name: value for name, value in request if name in cls.model_fields} | changes)
+
+
+class Settings(Options):
+    """The options of a measurement."""
+
+    measures: Annotated[
+        tuple[Annotated[Measure, one_of(Measure)], ...],
+        Field(min_length=1, max_length=16),
+        BeforeValidator(read_list),
+        AfterValidator(in_standard_order),
+    ] = ("robust_loss", "average_flatness", "worst_flatness")
+    average_radius: Number = Field(0.5, description="ξ of the average case, relative to each layer's norm.")
+    worst_radius: Number = Field(0.003, description="ξ of the worst case.")
+    preset: Annotated[Preset, one_of(Preset)] = "fast"
+    monte_carlo_error: float | None = Field(
+        None, gt=0, description="Draw until the average case's Monte Carlo error is this small, or `max_sweeps` end."
+    )
+    max_sweeps: int = Field(
+        30, ge=1, le=1000, description="The budget of `monte_carlo_error`, in sweeps of the sample."
+    )
+    epsilons: Numbers = Field((), description="Also measure robust loss and error at each of these.")
+    average_radii: Numbers = Field((), description="Also measure average-case flatness at each of these.")
+    worst_radii: Numbers = Field((), description="Also measure worst-case flatness at each of these.")
+
+    def _all_epsilons(self) -> tuple[float, ...]:
+        return (self.epsilon or 0, *self.epsilons)
+
+
+class LandscapeSettings(Options):
+    """The options of a landscape: the loss along a line, or over a plane, through the weights."""
+
+    direction: Annotated[Direction, one_of(Direction)] = "random"
+    scaling: Annotated[Scaling, one_of(Scaling)] = Field("layer", description="What each direction is normalised by.")
+    length: Number | None = Field(
+        None, description="A direction's length relative to the weights. Default: 0.025 if adversarial, else 0.5."
+    )
+    directions: int = Field(10, ge=1, le=100, description="Random ones are averaged; the highest adversarial counts.")
+    points: int | None = Field(
+        None, ge=3, le=201, description="An odd number per axis. Default: 51, or 15 for a surface."
+    )
+    surface: bool = Field(False, description="Span a plane: one `direction` against a random one.")
+
+    @model_validator(mode="after")
+    def _has_a_centre(self) -> Self:
+        if self.points is not None and self.points % 2 == 0:
+            raise ValueError("`points` must be odd, so that the model's own weights are one of them.")
+        return self
+
+    def _default_examples(self) -> int:
+        return 128
+
+    def resolved(self, available: int, usual_epsilon: float | None = None) -> Self:
+        usual_length = 0.025 if self.direction == "adversarial" else 0.5
+        return (
+            super()
+            .resolved(available, usual_epsilon)
+            .replace(
+                length=usual_length if self.length is None else self.length,
+                points=self.points or (15 if self.surface else 51),
+                directions=1 if self.surface or self.direction == "hessian" else self.directions,
+            )
+        )
