@@ -1,3 +1,22 @@
 """Robustness and flatness of image classifiers."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flatness.client.client import Client
+    from flatness.errors import FlatnessError
+    from flatness.library import check, landscape, measure, study
+    from flatness.plots.drawing import plot
+
 __version__ = "0.1.0"
+__all__ = ["Client", "FlatnessError", "check", "landscape", "measure", "plot", "study"]
+
+_HOMES = {"Client": "client.client", "FlatnessError": "errors", "plot": "plots.drawing"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: torch takes seconds, and a client needs none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'flatness' has no attribute '{name}'")
+    return getattr(import_module(f"flatness.{_HOMES.get(name, 'library')}"), name)

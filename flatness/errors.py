@@ -29,6 +29,10 @@ class FlatnessError(Exception):
     def __str__(self) -> str:
         return f"{self.code}: {self.detail}"
 
+    def about(self, subject: str) -> "FlatnessError":
+        """The same error, saying which of several models it concerns."""
+        return FlatnessError(self.code, f"{subject} cannot be measured. {self.detail}", self.status)
+
     @property
     def problem(self) -> Problem:
         title = self.code.replace("_", " ").capitalize()
@@ -44,3 +48,21 @@ def nearest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     close = difflib.get_close_matches(name[:100].lower(), names, n=1, cutoff=0.5)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names[:30])}."
+
+
+def last_line(error: BaseException) -> str:
+    """Another library's error in a few words. TorchScript puts a traceback before them."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return (lines[-1] if lines else type(error).__name__)[:300].rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a RuntimeError, and TorchScript wraps even that."""
+    marks = ("out of memory", "allocate memory", "not enough memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(m in str(error) for m in marks))
+
+
+def out_of_memory() -> FlatnessError:
+    return FlatnessError(
+        "out_of_memory", "The job needs more memory than it may use. Ask for fewer examples, or use a larger worker."
+    )

@@ -29,6 +29,11 @@ class Mean:
         skewness = float(np.sum(residuals**3)) / squares**1.5 if squares > 1e-150 else 0.0
         return cls(float(numbers.mean()), (squares * count / (count - 1)) ** 0.5, count - 1, skewness)
 
+    @classmethod
+    def under_draws(cls, values: ArrayLike, groups: ArrayLike, by_draw: ArrayLike) -> "Mean":
+        """Of the average case. Each of the `groups` had draws of its own, or else all shared those in `by_draw`."""
+        return cls.of(values).widened(cls.of(by_draw)) if np.size(by_draw) else cls.of(values, groups)
+
     def widened(self, other: "Mean") -> "Mean":
         """This mean, with the independent error of `other` added (Welch and Satterthwaite)."""
         variance = self.standard_error**2 + other.standard_error**2
@@ -62,3 +67,29 @@ def share(flags: ArrayLike, confidence: float = 0.95) -> Estimate:
     centre = (value + spread / 2) / (1 + spread)
     half = (spread * value * (1 - value) + spread**2 / 4) ** 0.5 / (1 + spread)
     return Estimate(value=value, low=min(max(centre - half, 0), value), high=max(min(centre + half, 1), value))
+
+
+def paired_share(ours: ArrayLike, theirs: ArrayLike, confidence: float = 0.95) -> Estimate:
+    """The difference of two shares of the same examples, with the interval of Agresti and Min (2005)."""
+    changes = np.asarray(ours, dtype=np.int8) - np.asarray(theirs, dtype=np.int8)
+    value, count = float(changes.mean()), len(changes) + 2
+    gained, lost = float(np.sum(changes > 0)) + 0.5, float(np.sum(changes < 0)) + 0.5
+    half = float(special.ndtri((1 + confidence) / 2)) * (gained + lost - (gained - lost) ** 2 / count) ** 0.5 / count
+    centre = (gained - lost) / count
+    return Estimate(value=value, low=min(centre - half, value), high=max(centre + half, value))
+
+
+def correlation(first: ArrayLike, second: ArrayLike, *, of_ranks: bool = False) -> Estimate | None:
+    """Pearson's or Spearman's, with Fisher's interval. None for under four pairs, or where one side is constant."""
+    pairs = np.array([first, second], dtype=np.float64)
+    if pairs.shape[1] < 4 or not np.ptp(pairs, axis=1).all():
+        return None
+    if of_ranks:
+        pairs = np.sign(pairs[:, :, None] - pairs[:, None, :]).sum(2)
+    value = float(np.corrcoef(pairs)[0, 1])
+    # A perfect order of a few points does not make the interval a point: start from one swap of neighbours.
+    count = pairs.shape[1]
+    nearest = 1 - 12 / (count**3 - count) if of_ranks else 1 - 1e-12
+    half = 1.96 * ((1.06 if of_ranks else 1) / (count - 3)) ** 0.5
+    low, high = np.tanh(np.arctanh(np.clip(value, -nearest, nearest)) + np.array([-half, half]))
+    return Estimate(value=value, low=min(low, value), high=max(high, value))

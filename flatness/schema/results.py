@@ -8,7 +8,7 @@ from flatness.schema.settings import LandscapeSettings, Settings
 
 
 class Figures(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
 
 class Estimate(Figures):
@@ -190,6 +190,16 @@ class Progress(Figures):
     stage: str = Field(max_length=100)
     fraction: float = Field(ge=0, le=1)
     seconds_left: float | None = None
+
+    def as_part(self, name: str, number: int, parts: int) -> "Progress":
+        """The progress of a whole of equal `parts`, when this is that of part `number`, counted from 0."""
+        fraction = (number + self.fraction) / parts
+        known = self.seconds_left is not None and self.fraction < 1
+        return Progress(
+            stage=f"{name}: {self.stage}"[-100:],
+            fraction=fraction,
+            seconds_left=(self.seconds_left or 0) / (1 - self.fraction) * (1 - fraction) * parts if known else None,
+        )
 
 
 OnProgress = Callable[[Progress], None]

@@ -1,13 +1,13 @@
 """What to measure, on which examples, against which attacker."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from flatness.errors import FlatnessError, nearest
 from flatness.schema.requests import Request, one_of
 
-DEFAULT_EXAMPLES = 1000
+DEFAULT_EXAMPLES, MOST_EXAMPLES = 1000, 100_000
 DEFAULT_EPSILON = {"linf": 8 / 255, "l2": 0.5}
 
 Norm = Literal["linf", "l2"]
@@ -42,6 +42,7 @@ def in_standard_order(measures: tuple[Measure, ...]) -> tuple[Measure, ...]:
     return tuple(name for name in get_args(Measure) if name in {"robust_loss", *measures})
 
 
+SplitName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$", to_lower=True)]
 Number = Annotated[float, Field(ge=0, le=1000), BeforeValidator(read_fraction, json_schema_input_type=float | str)]
 Numbers = Annotated[
     tuple[Number, ...],
@@ -74,6 +75,7 @@ NORMALIZATIONS = {
     "mnist": Normalization(mean=(0.1307,), std=(0.3081,)),
     "fashion-mnist": Normalization(mean=(0.2860,), std=(0.3530,)),
     "symmetric": Normalization(mean=(0.5,), std=(0.5,)),
+    "none": Normalization(mean=(0.0,), std=(1.0,)),
     "0-255": Normalization(mean=(0.0,), std=(1 / 255,)),
 }
 
@@ -90,8 +92,8 @@ def read_normalization(value: object) -> object:
 class Options(Request):
     """What every kind of job shares: the sample, the attacker, and how to call the model."""
 
-    split: str = Field("test", pattern=r"^[A-Za-z0-9_.-]{1,64}$")
-    examples: int | None = Field(None, ge=2, le=100_000, description="Default: 1000, or all of a smaller split.")
+    split: SplitName = "test"
+    examples: int | None = Field(None, ge=2, le=MOST_EXAMPLES, description="Default: 1000, or all of a smaller split.")
     held_out: bool = Field(False, description="Take the examples from the end of the split, not from its start.")
     norm: Annotated[Norm, one_of(Norm)] = "linf"
     epsilon: Number | None = Field(
@@ -145,6 +147,9 @@ class Options(Request):
         return cls.parse({name: value for name, value in request if name in cls.model_fields} | changes)
 
 
+AnyOptions = TypeVar("AnyOptions", bound=Options)
+
+
 class Settings(Options):
     """The options of a measurement."""
 
@@ -157,6 +162,9 @@ class Settings(Options):
     average_radius: Number = Field(0.5, description="ξ of the average case, relative to each layer's norm.")
     worst_radius: Number = Field(0.003, description="ξ of the worst case.")
     preset: Annotated[Preset, one_of(Preset)] = "fast"
+    sweeps: int | None = Field(
+        None, ge=1, le=1000, description="Of the sample, each with new draws of ν. Default: the preset's."
+    )
     monte_carlo_error: float | None = Field(
         None, gt=0, description="Draw until the average case's Monte Carlo error is this small, or `max_sweeps` end."
     )

@@ -1,0 +1,1 @@
+"""The paper's other views of a minimum: its Hessian, and its landscapes."""

@@ -1,0 +1,1 @@
+"""The CI gate: compare two measurements example by example, and report. Nothing here imports torch."""

@@ -1,0 +1,114 @@
+"""The four jobs as functions that need no server. docs/library.md has examples."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flatness.analyses.landscape import landscape_of_split
+from flatness.archives import file_sha256
+from flatness.data.sources import Data, open_for, open_split, usual_epsilon_of
+from flatness.errors import FlatnessError
+from flatness.gate.comparison import compare
+from flatness.gate.local import LocalBaselines, is_baseline_name, remembered
+from flatness.gate.looks import plan_looks
+from flatness.measures.measurement import measure_split
+from flatness.measures.tracking import part_of
+from flatness.model.loading import Model
+from flatness.schema.checks import Comparison, Policy
+from flatness.schema.datasets import decoding_in, settings_in
+from flatness.schema.results import Landscape, Measurement, OnProgress
+from flatness.schema.settings import LandscapeSettings, Settings
+from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
+from flatness.studies.naming import labels_in, names_of
+from flatness.studies.parts import plan_parts
+from flatness.studies.summary import summarise
+
+Device = str | torch.device | None
+
+
+def measure(
+    model: Model, data: Data, *, device: Device = None, on_progress: OnProgress | None = None, **options: Any
+) -> Measurement:
+    """Robust loss and flatness of a checkpoint file or a live module, which is left as it was.
+
+    `data` is a built-in name, a file, or a pair (images, labels). `options` are those of `Settings` and `Decoding`.
+    """
+    return measure_split(model, *open_for(data, Settings, options), device=device, on_progress=on_progress)
+
+
+def landscape(
+    model: Model, data: Data, *, device: Device = None, on_progress: OnProgress | None = None, **options: Any
+) -> Landscape:
+    """The loss along a direction through the weights. `options` are those of `LandscapeSettings` and `Decoding`."""
+    split, settings = open_for(data, LandscapeSettings, options)
+    return landscape_of_split(model, split, settings, device=device, on_progress=on_progress)
+
+
+def check(
+    model: Model,
+    data: Data,
+    *,
+    baseline: Model | None = None,
+    policy: Policy | Mapping[str, Any] | None = None,
+    device: Device = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Comparison:
+    """Whether `model` is worse than `baseline` (a file, a module, or a name), or beyond the policy's limits."""
+    policy = Policy.parse(policy or {})
+    if isinstance(baseline, str) and is_baseline_name(baseline):
+        baseline = LocalBaselines().checkpoint(baseline)
+    baseline_sha256 = file_sha256(Path(baseline)) if isinstance(baseline, str | os.PathLike) else None
+    split, settings = open_for(data, Settings, options)
+    for look in plan_looks(settings, len(split), policy, has_baseline=baseline is not None):
+        run = partial(measure_split, split=split, settings=look.settings, device=device)
+        sides = 1 + (baseline is not None)
+        candidate, reference = run(model, on_progress=part_of(on_progress, f"look {look.number}", 0, sides)), None
+        if baseline is not None:
+            work = partial(run, baseline, on_progress=part_of(on_progress, f"look {look.number}, baseline", 1, sides))
+            where = candidate.provenance
+            key = (baseline_sha256, where.sample_sha256, where.device, where.versions, look.settings)
+            try:
+                reference = remembered(work, *key) if baseline_sha256 else work()
+            except FlatnessError as error:
+                raise error.about("The baseline") from error
+        comparison = compare(candidate, reference, policy, look)
+        if comparison.verdict != "undecided":
+            break
+    return comparison
+
+
+def study(
+    models: Sequence[str | os.PathLike[str]] | Mapping[str, Model],
+    data: Data,
+    *,
+    train_data: Data | None = None,
+    labels: Mapping[str, Labels] | None = None,
+    device: Device = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> StudyResult:
+    """Measure many checkpoints alike. `labels`, by name, add to those in the names, such as `epoch-035`."""
+    if not isinstance(models, Mapping):
+        models = dict(zip(names_of([Path(model) for model in models]), models, strict=True))
+    asked, decoding = settings_in(Settings, options), decoding_in(options)
+    test = open_split(data, decoding)
+    train = None if train_data is None else open_split(train_data, decoding.replace(split="train"))
+    parts = plan_parts(asked, len(test), train and len(train), usual_epsilon_of(data))
+    entries, losses = [], {}
+    for name, model in models.items():
+        entries.append(StudiedCheckpoint(name=name, labels=labels_in(name) | (labels or {}).get(name, {})))
+        try:
+            for number, (part, settings) in enumerate(parts.items(), (len(entries) - 1) * len(parts)):
+                report = part_of(on_progress, name, number, len(models) * len(parts))
+                split = train if train and part == "train" else test
+                measurement = measure_split(model, split, settings, device=device, on_progress=report)
+                setattr(entries[-1], part, measurement.result)
+                losses[name, part] = measurement.per_example.robust_loss
+        except FlatnessError as error:
+            entries[-1].error = error.problem
+    return summarise(entries, "held_out" in parts, lambda name: losses[name, "test"])

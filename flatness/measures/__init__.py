@@ -1,0 +1,1 @@
+"""Robust loss and flatness, with their intervals."""

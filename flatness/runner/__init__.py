@@ -1,0 +1,1 @@
+"""Run a classifier under any weights, fast. The measures see only `Runner` and `Passes`."""

@@ -1,0 +1,90 @@
+"""A check: is a checkpoint worse than its baseline, or beyond a limit? docs/gate.md has the rules."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from flatness.schema.requests import Request
+from flatness.schema.results import Figures, Result
+
+Figure = Literal["clean_error", "robust_error", "robust_loss", "average_flatness", "worst_flatness"]
+Verdict = Literal["passed", "regressed", "undecided"]
+
+Amount = Annotated[float, Field(ge=0, le=1e6, strict=True)]
+Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
+# A number in the figure's own unit; a percentage of the baseline's value, as "5%"; or "off".
+Tolerance = Amount | Annotated[str, Field(pattern=r"^([0-9]{1,4}(\.[0-9]{1,6})? ?%|off)$")]
+
+
+class Tolerances(Request):
+    """By how much each figure may be worse than the baseline's."""
+
+    clean_error: Tolerance = 0.03
+    robust_error: Tolerance = 0.03
+    robust_loss: Tolerance = "5%"
+    average_flatness: Tolerance = "20%"
+    worst_flatness: Tolerance = "20%"
+
+    @model_validator(mode="after")
+    def _errors_are_shares(self) -> Self:
+        for name in ("clean_error", "robust_error"):
+            if not isinstance(value := getattr(self, name), str) and value >= 1:
+                raise ValueError(
+                    f"`{name}` is a share, so {value:g} would allow anything: did you mean {value / 100:g}?"
+                )
+        return self
+
+
+class Limits(Request):
+    """The highest value that each figure may have, whatever the baseline's."""
+
+    clean_error: Share | None = None
+    robust_error: Share | None = None
+    robust_loss: Amount | None = None
+    average_flatness: Amount | None = None
+    worst_flatness: Amount | None = None
+
+
+class Policy(Request):
+    tolerances: Tolerances = Tolerances()
+    limits: Limits = Limits()
+    confidence: float = Field(0.95, ge=0.5, le=0.9999, description="That no part of the check raises a false alarm.")
+    looks: int = Field(3, ge=1, le=6, description="How often to measure. Each look doubles the examples, or the draws.")
+
+
+class Finding(Figures):
+    """One test. `value` is the paired difference from the baseline, or for a limit the figure itself."""
+
+    figure: Figure
+    against: Literal["baseline", "limit"]
+    baseline: float | None = None
+    candidate: float
+    value: float
+    low: float
+    high: float
+    standard_error: float
+    allowed: float = Field(description="The tolerance or the limit, in the figure's unit.")
+    verdict: Verdict
+
+
+class Worsened(Figures):
+    """An example whose robust loss rose."""
+
+    index: int
+    label: int
+    baseline_loss: float
+    candidate_loss: float
+    newly_fooled: bool
+
+
+class Comparison(Figures):
+    """A check's result. Intervals are widened for the number of tests and of looks."""
+
+    verdict: Verdict
+    findings: list[Finding]
+    worsened: list[Worsened]
+    examples: int
+    looks: int = Field(description="How many were taken.")
+    policy: Policy
+    candidate: Result
+    baseline: Result | None

@@ -1,0 +1,233 @@
+"""The HTTP API's requests and resources. docs/api.md lists the endpoints."""
+
+from datetime import datetime
+from typing import Annotated, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from flatness.errors import Problem
+from flatness.schema.checks import Comparison, Policy
+from flatness.schema.datasets import Contents
+from flatness.schema.leases import Sha256, WorkerInfo
+from flatness.schema.requests import Request, one_of
+from flatness.schema.results import Landscape, Progress, Result
+from flatness.schema.settings import LandscapeSettings, Settings, SplitName
+from flatness.schema.studies import Labels, Name, StudyResult
+
+Item = TypeVar("Item")
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+UNFINISHED: tuple[Status, ...] = ("queued", "running")
+Role = Literal["admin", "user", "read_only", "worker"]
+Device = Literal["any", "gpu"]
+ALL_PROJECTS = "*"
+
+# These stand in URLs and, for a local baseline, in a path.
+Handle = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_. -]*$", max_length=100)]
+BaselineName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
+
+EXAMPLE_ID = "9f2c" * 16
+
+
+class Resource(BaseModel):
+    model_config = ConfigDict(from_attributes=True, defer_build=True)
+
+    created: datetime
+
+
+class Page(BaseModel, Generic[Item]):
+    """Newest first."""
+
+    items: list[Item]
+    next: str | None = Field(description="Pass it as `cursor` for the following page. None on the last.")
+
+
+class Checkpoint(Resource):
+    id: str = Field(description="The file's SHA-256.")
+    name: str
+    size: int
+    format: Literal["torchscript", "export"]
+
+
+class Dataset(Resource, Contents):
+    name: str
+    split: str
+    sha256: str = Field(description="Of the decoded images and labels.")
+
+
+class Subject(Request):
+    checkpoint: Sha256 = Field(description="The `id` of an upload.")
+    dataset: Handle = Field(description="A built-in name, or that of an upload.")
+    device: Annotated[Device, one_of(Device)] = Field("any", description="`gpu` waits for a worker that has one.")
+
+
+class JobRequest(Settings, Subject):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"checkpoint": EXAMPLE_ID, "dataset": "cifar10", "epsilon": "8/255"}]}
+    )
+
+
+class LandscapeRequest(LandscapeSettings, Subject):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"checkpoint": EXAMPLE_ID, "dataset": "cifar10", "direction": "adversarial"}]}
+    )
+
+
+class Work(Resource):
+    """Something that takes time: a job, a check or a study."""
+
+    id: str
+    status: Status
+    progress: Progress | None = None
+    error: Problem | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+
+class Job(Work):
+    kind: Literal["measure", "landscape"]
+    checkpoint: str
+    checkpoint_name: str
+    dataset: str
+    device: Device
+    attempt: int = Field(description="How often a worker has taken it.")
+    worker: str | None
+    started: datetime | None
+    finished: datetime | None
+    result: Result | Landscape | None
+
+
+class CheckRequest(Settings, Subject):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {"checkpoint": EXAMPLE_ID, "baseline": "main", "dataset": "cifar10", "labels": {"branch": "x"}}
+            ]
+        }
+    )
+
+    baseline: Sha256 | BaselineName | None = Field(None, description="An upload's `id`, or a baseline's name.")
+    policy: Policy = Policy()
+    labels: Labels = {}
+
+
+class Check(Work):
+    """`status` says whether the check could be made. Its verdict is in `result`."""
+
+    checkpoint: str
+    checkpoint_name: str
+    baseline_checkpoint: str | None
+    baseline_name: str | None
+    dataset: str
+    labels: Labels
+    look: int
+    candidate_job: str
+    baseline_job: str | None
+    result: Comparison | None
+
+
+class BaselineRequest(Request):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"checkpoint": EXAMPLE_ID, "labels": {"commit": "4e1f"}}]}
+    )
+
+    checkpoint: Sha256
+    labels: Labels = {}
+
+
+class BaselineMove(BaselineRequest):
+    name: BaselineName
+
+
+class Baseline(Resource):
+    """Where a name pointed from `created` on."""
+
+    name: str
+    checkpoint: str
+    checkpoint_name: str
+    labels: Labels
+
+
+class StudyEntry(Request):
+    checkpoint: Sha256
+    name: Name | None = Field(None, description="Unique in the study. Default: the upload's name.")
+    labels: Labels = Field({}, description="`epoch` orders a run. The others are hyper-parameters.")
+
+
+class StudyRequest(Settings):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [
+                {
+                    "dataset": "cifar10",
+                    "train_dataset": "cifar10",
+                    "checkpoints": [{"checkpoint": EXAMPLE_ID, "labels": {"epoch": 10}}],
+                }
+            ]
+        }
+    )
+
+    name: Name = "study"
+    dataset: Handle
+    train_dataset: Handle | None = Field(None, description="For the robust generalisation gap.")
+    train_split: SplitName | None = Field(None, description="Default: `train`, or an upload's only split.")
+    device: Annotated[Device, one_of(Device)] = "any"
+    checkpoints: list[StudyEntry] = Field([], max_length=300)
+    open: bool = Field(False, description="Take more checkpoints, until the study is closed.")
+
+
+class Study(Work):
+    """`result` grows as checkpoints are measured. A listing leaves it out."""
+
+    name: str
+    dataset: str
+    open: bool
+    checkpoints: int
+    result: StudyResult | None = None
+
+
+class TokenRequest(Request):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"name": "nightly CI", "role": "user", "project": "vision"}]}
+    )
+
+    name: Name
+    role: Annotated[Role, one_of(Role)] = "user"
+    project: BaselineName | None = Field(None, description="Default: the caller's. For a worker, every project.")
+
+
+class Token(Resource):
+    id: str
+    name: str
+    role: Role
+    project: str
+    revoked: datetime | None
+
+
+class NewToken(Token):
+    token: str = Field(description="Shown this once. The server keeps only its hash.")
+
+
+class Worker(WorkerInfo):
+    model_config = ConfigDict(from_attributes=True)
+
+    seen: datetime
+    busy: bool
+
+
+class Cleanup(Request):
+    older_than_days: float = Field(ge=0, le=36500, description="Since a checkpoint was last uploaded or measured.")
+    dry_run: bool = False
+
+
+class Cleaned(BaseModel):
+    checkpoints: int
+    bytes: int
+
+
+class Readiness(BaseModel):
+    database: bool
+    broker: bool
+    storage: bool

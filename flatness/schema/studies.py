@@ -1,0 +1,58 @@
+"""A study: many checkpoints, measured alike and set side by side. docs/analyses.md has the rules."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from flatness.errors import Problem
+from flatness.schema.results import Estimate, Figures, Result
+
+Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
+LabelValue = bool | Annotated[int, Field(ge=-(2**53), le=2**53)] | float | Name
+Labels = Annotated[dict[Name, LabelValue], Field(max_length=32)]
+FlatnessMeasure = Literal["average_flatness", "worst_flatness", "clean_average_flatness", "clean_worst_flatness"]
+
+
+class StudiedCheckpoint(Figures):
+    """Results are None until they are there, and where `error` says why they never will be."""
+
+    name: str
+    labels: Labels = {}
+    test: Result | None = None
+    train: Result | None = None
+    held_out: Result | None = None
+    robust_loss_gap: float | None = Field(None, description="Robust loss on test examples less that on training ones.")
+    robust_loss_gap_interval: Estimate | None = None
+    error: Problem | None = None
+
+
+class Correlation(Figures):
+    """Across checkpoints. The intervals take them as independent, which the epochs of one run are not."""
+
+    measure: FlatnessMeasure
+    measured_on: Literal["test", "train"]
+    against: Literal["robust_loss", "robust_loss_gap"]
+    pearson: Estimate
+    spearman: Estimate
+    checkpoints: int
+
+
+class LabelGroup(Figures):
+    """The checkpoints that share one value of a hyper-parameter: their means on test examples."""
+
+    label: str
+    value: LabelValue
+    checkpoints: int
+    robust_loss: Estimate
+    average_flatness: Estimate | None
+    worst_flatness: Estimate | None
+
+
+class StudyResult(Figures):
+    checkpoints: list[StudiedCheckpoint]
+    best: str | None = Field(description="The checkpoint with the lowest robust loss: where to stop early.")
+    best_chosen_on: Literal["held_out", "test"] = Field(description="`test` only where no examples could be held out.")
+    last: str | None = Field(description="The latest checkpoint of the run that `best` belongs to.")
+    last_minus_best: Estimate | None = Field(description="In robust loss on test examples: the robust overfitting.")
+    correlations: list[Correlation]
+    by_label: list[LabelGroup]
