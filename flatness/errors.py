@@ -1,7 +1,11 @@
 """Every failure that a user can meet. docs/errors.md lists the codes."""
 
 import difflib
-from collections.abc import Iterable
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from pydantic import BaseModel, Field
 
@@ -65,4 +69,46 @@ def is_out_of_memory(error: BaseException) -> bool:
 def out_of_memory() -> FlatnessError:
     return FlatnessError(
         "out_of_memory", "The job needs more memory than it may use. Ask for fewer examples, or use a larger worker."
+    )
+
+
+def cancelled(identifier: str) -> FlatnessError:
+    return FlatnessError("cancelled", f"Somebody cancelled {identifier}. Submit the work again.", 409)
+
+
+def disk_full() -> FlatnessError:
+    return FlatnessError(
+        "disk_full",
+        "The server's disk is full. Nothing stored is harmed. Free some space with `flatness cleanup`.",
+        507,
+    )
+
+
+@contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    """For a command: one line on standard error and exit status 2, whatever went wrong. 1 would mean a regression."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("FLATNESS_LOG_LEVEL") == "debug":
+            traceback.print_exc()
+        line = "".join(character if character.isprintable() else " " for character in str(named(error)))
+        print(f"error: {line}", file=sys.stderr)
+        sys.exit(2)
+
+
+def named(error: Exception) -> FlatnessError:
+    """`error`, or a code and a sentence for one that has none."""
+    if isinstance(error, FlatnessError):
+        return error
+    if is_out_of_memory(error):
+        return out_of_memory()
+    if isinstance(error, OSError):
+        return FlatnessError("unusable_path", f"{last_line(error)}. Check the path, its permissions and free space.")
+    return FlatnessError(
+        "internal_error",
+        f"{type(error).__name__}: {last_line(error)}. Please report it; FLATNESS_LOG_LEVEL=debug shows where it arose.",
+        500,
     )

@@ -97,7 +97,7 @@ def study(
         models = dict(zip(names_of([Path(model) for model in models]), models, strict=True))
     asked, decoding = settings_in(Settings, options), decoding_in(options)
     test = open_split(data, decoding)
-    train = None if train_data is None else open_split(train_data, decoding.replace(split="train"))
+    train = None if train_data is None else open_split(train_data, decoding.changed(split="train"))
     parts = plan_parts(asked, len(test), train and len(train), usual_epsilon_of(data))
     entries, losses = [], {}
     for name, model in models.items():

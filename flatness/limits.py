@@ -8,3 +8,5 @@ IMAGE_SIDE = 1024  # as the model gets it
 PHOTOGRAPH_PIXELS = 64_000_000  # before resizing
 DATASET_EXAMPLES = 1_000_000
 CLASSES = 100_000
+JSON_BYTES, JSON_DEPTH = 2**20, 16  # of a request
+OUTCOME_BYTES = 64 * 2**20  # of what a job may send back

@@ -5,6 +5,8 @@ import ctypes
 import math
 import os
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
@@ -24,3 +26,11 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, size in ((M_MMAP_THRESHOLD, 2**26), (M_TRIM_THRESHOLD, 2**30), (M_TOP_PAD, 2**26)):
             ctypes.CDLL(None).mallopt(option, size)
+
+
+def gpu_count() -> int:
+    """The GPUs that torch can use. Asking it takes seconds, so only a machine with NVIDIA's driver is asked."""
+    if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
+        return 0
+    question = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
+    return int(subprocess.run(question, capture_output=True, check=True).stdout)

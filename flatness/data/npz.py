@@ -23,7 +23,7 @@ def read_npz(archive: zipfile.ZipFile, decoding: Decoding) -> Split:
         )
         if len(images) == len(labels) == 1:
             split = split_of(_array(archive, images[0]), _array(archive, labels[0]))
-            if decoding == Decoding(split=decoding.split):
+            if decoding.is_plain:
                 return split
             in_file_order = np.argsort(split.positions)
             return Split.of(refitted(split.images[in_file_order], decoding), split.labels[in_file_order])

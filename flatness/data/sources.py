@@ -64,15 +64,13 @@ def _cached(name: str, split: str) -> Path:
 
 
 def _built_in(name: str, decoding: Decoding) -> Split:
-    plain = Decoding(split=decoding.split)
-    if decoding != plain:
-        raise FlatnessError("invalid_request", "`resize`, `crop` and `channels` apply to files, not to built-in names.")
-    if not _cached(name, plain.split).exists():
+    decoding.require_plain()
+    if not _cached(name, decoding.split).exists():
         from flatness.data.hub import download  # huggingface_hub is slow to import
 
         with tempfile.TemporaryDirectory() as folder:
-            fill(name, download(name, plain.split, Path(folder)), plain)
-    return Split.load(_cached(name, plain.split))
+            fill(name, download(name, decoding.split, Path(folder)), decoding)
+    return Split.load(_cached(name, decoding.split))
 
 
 def _array(values: Any) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,13 +18,12 @@ from flatness.schema.service import Baseline, BaselineMove
 from flatness.schema.studies import Labels
 
 
-def unknown_baseline(name: str, known: list[str], command: str = "") -> FlatnessError:
-    return FlatnessError(
-        "unknown_baseline",
-        f"There is no baseline named '{name}'. {nearest(name, known) + ' ' if known else ''}"
-        f"Set it with `flatness baselines set {name} MODEL{command}`.",
-        404,
+def unknown_baseline(name: str, known: list[str], *, on_server: bool = False) -> FlatnessError:
+    hint = f"{nearest(name, known)} " if known else ""
+    command = f"`flatness baselines set {name[:63]} MODEL" + (
+        " --server URL` (PUT /v1/baselines/NAME)" if on_server else "`"
     )
+    return FlatnessError("unknown_baseline", f"There is no baseline {name[:63]!r}. {hint}Set it with {command}.", 404)
 
 
 class LocalBaselines:
@@ -43,18 +42,18 @@ class LocalBaselines:
             draft.write_text(baseline.model_dump_json(), "utf-8")
         return baseline
 
-    def current(self) -> list[Baseline]:
-        return list({move.name: move for move in reversed(self._moves())}.values())
+    def list(self) -> Sequence[Baseline]:
+        return [*{move.name: move for move in reversed(self._moves())}.values()]
 
-    def history(self, name: str) -> list[Baseline]:
+    def history(self, name: str) -> Sequence[Baseline]:
         if moves := [move for move in self._moves() if move.name == name]:
             return moves
-        raise unknown_baseline(name, [move.name for move in self.current()])
+        raise unknown_baseline(name, [move.name for move in self.list()])
 
     def checkpoint(self, name: str) -> Path:
         return self._folder / "checkpoints" / self.history(name)[0].checkpoint
 
-    def _moves(self) -> list[Baseline]:
+    def _moves(self) -> Sequence[Baseline]:
         files = sorted(self._folder.glob("baselines/*.json"), reverse=True)
         return [Baseline.model_validate_json(file.read_bytes()) for file in files]
 

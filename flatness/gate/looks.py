@@ -21,10 +21,10 @@ def plan_looks(settings: Settings, available: int, policy: Policy, *, has_baseli
     while len(plans) < policy.looks:
         last = plans[-1]
         if (last.examples or 0) < most:
-            plans.append(last.replace(examples=min(2 * (last.examples or 0), most)))
+            plans.append(last.changed(examples=min(2 * (last.examples or 0), most)))
         elif "average_flatness" in settings.measures:
             sweeps = schedule_of(last).average.sweeps
-            plans.append(last.replace(sweeps=min(4 * sweeps, 1000)))
+            plans.append(last.changed(sweeps=min(4 * sweeps, 1000)))
         else:
             break
     # Most checks end at the first look, so it gets half of the rate. The shares add up to 1.

@@ -79,6 +79,8 @@ class _Recorder(Interceptor):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is aten._convolution.default:  # what tracing writes: the same, with the flags of that day for cuDNN
+            op, args = aten.convolution.default, args[:9]
         tensors: list[Tensor] = []
         map_aggregate((args, kwargs), lambda value: tensors.append(value) if isinstance(value, Tensor) else None)
         varies = any(id(tensor) in self._bound or _storage(tensor) in self._writes for tensor in tensors)

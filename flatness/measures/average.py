@@ -6,7 +6,6 @@ variate: further draws score only that, and correct for the luck of the draw tha
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ class AverageCase(NamedTuple):
 
 class Sweep(NamedTuple):
     searched: Array  # each example's rise under the first draw
-    controls: Array  # examples × draws: the loss at the reference's point
+    controls: Array  # examples × draws: the rise at the reference's point
 
     @property
     def rises(self) -> Array:
@@ -106,12 +105,13 @@ def _sweep(
         start = problem.random_start(rows, "average", number) if schedule.run.random_start else known.clone()
         reached = climb(problem, model, rows, start, schedule.run)
         scores = Scores(loss(model, known), cross_entropy(margins(reached.logits, labels)))
+        before = loss(unperturbed, known)
         if schedule.pooled:
-            rise = pooled_rise(scores, Scores(*map(partial(loss, unperturbed), (known, reached.points))))
+            rise = pooled_rise(scores, Scores(before, loss(unperturbed, reached.points)))
         else:
-            rise = scores.at_found - cross_entropy(reference.margins[rows])
+            rise = scores.at_found - before
         controls = (loss(perturbed(1 + draw), known) for draw in range(schedule.controls))
-        return rise, torch.stack([scores.at_reference, *controls], 1)
+        return rise, torch.stack([scores.at_reference, *controls], 1) - before[:, None]
 
     results = joined(runner.map(work, range(0, len(problem), batch * lanes)))
     return Sweep(*(finite(result, radius) for result in results))

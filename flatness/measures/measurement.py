@@ -45,7 +45,7 @@ def measure_split(
         model,
         split,
         # The protocol keeps its best iterate, so each one is a score.
-        settings.replace(precision="float32") if settings.preset == "paper" else settings,
+        settings.changed(precision="float32") if settings.preset == "paper" else settings,
         moves_weights=len(settings.measures) > 1 or bool(settings.average_radii or settings.worst_radii),
         device=device,
         on_progress=on_progress,

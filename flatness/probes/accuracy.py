@@ -56,8 +56,9 @@ def check_accuracy(runner: Runner, split: Split, options: Options) -> None:
         raise FlatnessError(
             "chance_accuracy",
             f"The model gets {right.float().mean():.0%} of {len(right)} clean images right, which is no better than "
-            f"guessing among {runner.classes} classes. Check that the dataset, its channels, its label order and "
-            "`normalize` are those of training. If this is meant (an untrained model), set `allow_chance`.",
+            f"guessing among {runner.classes} classes. If it expects normalised images, that normalisation is "
+            "missing: set `normalize`. Else check that the dataset, its channels and its label order are those of "
+            "training. If this is meant (an untrained model), set `allow_chance`.",
         )
 
 
@@ -79,6 +80,9 @@ def _alternatives(images: Tensor, options: Options) -> Iterator[Alternative]:
         own = Normalization(mean=tuple(mean), std=tuple(std))
         yield instead(own, f"once normalised to mean {mean} and std {std}: {fix} the mean and std used in training")
     yield instead(NORMALIZATIONS["symmetric"], f"once scaled to [-1, 1]: {fix} the mean and std used in training")
+    if max(abs(value - 0.5) for value in mean) > 0.1:  # else the dataset's own are much the same
+        usual = Normalization(mean=(0.5,), std=(0.25,))
+        yield instead(usual, f"once normalised as photographs are, near mean 0.5 and std 0.25: {fix} those of training")
     yield instead(NORMALIZATIONS["0-255"], f"once scaled to [0, 255]: {fix} '0-255'")
     if len(mean) == 3:
         advice = "with red and blue swapped: the model and the dataset disagree on RGB and BGR. Reverse one's channels"

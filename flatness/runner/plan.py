@@ -42,10 +42,15 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
         size = _power_of_two(min(memory / 32 / activations, 512, 2 * examples - 1))
         return Plan(size, search_type, stacked_weights=memory // 256, replay=True)
     # Enough arithmetic to hide Python and reuse the weights; few enough features to stay in the cache.
-    size = _power_of_two(min(max(8e8 / operations, 8), 64, 2**27 / activations, max(examples / 8, 4)))
+    size = _power_of_two(min(max(8e8 / operations, 8), 64, 2**27 / activations, minibatch_for(examples) / 2))
     cores = min(usable_cores(), torch.get_num_threads())
     threads = cores // math.ceil(cores / MOST_THREADS)
     return Plan(size, search_type, threads, cores // threads)
+
+
+def minibatch_for(examples: int) -> int:
+    """Examples between two moves of a shared ν. It depends on no model or device, as it shapes the result."""
+    return _power_of_two(min(max(examples / 4, 8), max(examples / 8, 64), 256))
 
 
 def forward_operations(graph: Graph) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field, model_validator
 
 from flatness import limits
+from flatness.errors import FlatnessError
 from flatness.schema.requests import Request
 from flatness.schema.settings import AnyOptions, SplitName
 
@@ -57,6 +58,14 @@ class Decoding(Request):
         if self.channels == 2:
             raise ValueError("`channels` must be 1 (grey) or 3 (colour).")
         return self
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.resize or self.crop or self.channels)
+
+    def require_plain(self) -> None:
+        if not self.is_plain:
+            raise FlatnessError("invalid_request", "`resize`, `crop` and `channels` apply to a file, not to a name.")
 
 
 def decoding_in(options: Mapping[str, Any]) -> Decoding:

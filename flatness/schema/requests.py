@@ -29,7 +29,12 @@ class Request(BaseModel):
         except ValidationError as error:
             raise invalid_request(error.errors()) from None
 
-    def replace(self, **changes: object) -> Self:
+    @classmethod
+    def of(cls, request: "Request") -> Self:
+        """This kind's fields of a larger request."""
+        return cls.parse({name: value for name, value in request if name in cls.model_fields})
+
+    def changed(self, **changes: object) -> Self:
         """A validated copy with some fields changed."""
         return self.parse({**dict(self), **changes})
 
@@ -38,8 +43,10 @@ def invalid_request(errors: Iterable[Mapping[str, Any]]) -> FlatnessError:
     """Pydantic's list of errors as one line."""
     sentences = []
     for error in list(errors)[:10]:
-        place = ".".join(str(part) for part in error["loc"] if part != "body")
+        place = ".".join(str(part) for part in error["loc"] if part not in ("body", "query") and "[" not in str(part))
         message = error["msg"].removeprefix("Value error, ")
+        if error["type"] == "json_invalid":
+            place, message = "", f"The body is not JSON: {error['ctx']['error']}, at character {error['loc'][-1]}"
         sentences.append((f"{place}: " if place else "") + message + ("" if message.endswith((".", "?")) else "."))
     return FlatnessError("invalid_request", " ".join(sentences))
 

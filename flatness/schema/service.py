@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 from flatness.errors import Problem
 from flatness.schema.checks import Comparison, Policy
-from flatness.schema.datasets import Contents
+from flatness.schema.datasets import Contents, Decoding
 from flatness.schema.leases import Sha256, WorkerInfo
 from flatness.schema.requests import Request, one_of
 from flatness.schema.results import Landscape, Progress, Result
@@ -53,6 +53,11 @@ class Dataset(Resource, Contents):
     name: str
     split: str
     sha256: str = Field(description="Of the decoded images and labels.")
+
+
+class DatasetUpload(Decoding):
+    name: Handle
+    replace: bool = Field(False, description="Put these images in place of others under the same name and split.")
 
 
 class Subject(Request):
@@ -225,9 +230,3 @@ class Cleanup(Request):
 class Cleaned(BaseModel):
     checkpoints: int
     bytes: int
-
-
-class Readiness(BaseModel):
-    database: bool
-    broker: bool
-    storage: bool

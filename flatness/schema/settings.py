@@ -1,6 +1,6 @@
 """What to measure, on which examples, against which attacker."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
@@ -83,6 +83,8 @@ NORMALIZATIONS = {
 def read_normalization(value: object) -> object:
     if not isinstance(value, str):
         return value
+    if "/" in value:
+        return dict(zip(("mean", "std"), value.split("/", 1), strict=True))
     for name, normalization in NORMALIZATIONS.items():
         if [*filter(str.isalnum, name)] == [*filter(str.isalnum, value.lower())]:
             return normalization
@@ -92,23 +94,27 @@ def read_normalization(value: object) -> object:
 class Options(Request):
     """What every kind of job shares: the sample, the attacker, and how to call the model."""
 
-    split: SplitName = "test"
+    split: SplitName = Field("test", description="Of the dataset.")
     examples: int | None = Field(None, ge=2, le=MOST_EXAMPLES, description="Default: 1000, or all of a smaller split.")
     held_out: bool = Field(False, description="Take the examples from the end of the split, not from its start.")
-    norm: Annotated[Norm, one_of(Norm)] = "linf"
+    norm: Annotated[Norm, one_of(Norm)] = Field("linf", description="linf or l2.")
     epsilon: Number | None = Field(
         None, description="For images in [0, 1]. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2."
     )
     seed: int = Field(0, ge=0, lt=2**32)
     normalize: (
         Annotated[Normalization, BeforeValidator(read_normalization, json_schema_input_type=Normalization | str)] | None
-    ) = Field(None, description="A preset's name, or `mean` and `std`, where the model expects normalised images.")
+    ) = Field(
+        None,
+        description="For a model that expects normalised images: a preset such as imagenet, or mean and std (as text, MEAN/STD).",
+    )
     output: Annotated[str, Field(max_length=100, coerce_numbers_to_str=True)] | None = Field(
         None, description="The key or position of the class scores, where several outputs could be them."
     )
     allow_chance: bool = Field(False, description="Measure a model that does no better than guessing.")
     precision: Annotated[Precision, one_of(Precision)] = Field(
-        "auto", description="Of the search only. Every reported loss is computed in float32."
+        "auto",
+        description="auto, float32 or bfloat16, for the search only. Every reported loss is computed in float32.",
     )
 
     @model_validator(mode="after")
@@ -136,15 +142,10 @@ class Options(Request):
                 "Ask for fewer, or leave `examples` out.",
             )
         default = usual_epsilon if usual_epsilon and self.norm == "linf" else DEFAULT_EPSILON[self.norm]
-        return self.replace(
+        return self.changed(
             examples=self.examples or min(self._default_examples(), available),
             epsilon=default if self.epsilon is None else self.epsilon,
         )
-
-    @classmethod
-    def of(cls, request: Request, **changes: Any) -> Self:
-        """The settings inside a larger request, such as a job's."""
-        return cls.parse({name: value for name, value in request if name in cls.model_fields} | changes)
 
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -158,10 +159,13 @@ class Settings(Options):
         Field(min_length=1, max_length=16),
         BeforeValidator(read_list),
         AfterValidator(in_standard_order),
-    ] = ("robust_loss", "average_flatness", "worst_flatness")
+    ] = Field(
+        ("robust_loss", "average_flatness", "worst_flatness"),
+        description="Also: clean_flatness, layer_flatness, hessian.",
+    )
     average_radius: Number = Field(0.5, description="ξ of the average case, relative to each layer's norm.")
     worst_radius: Number = Field(0.003, description="ξ of the worst case.")
-    preset: Annotated[Preset, one_of(Preset)] = "fast"
+    preset: Annotated[Preset, one_of(Preset)] = Field("fast", description="fast, paper or thorough.")
     sweeps: int | None = Field(
         None, ge=1, le=1000, description="Of the sample, each with new draws of ν. Default: the preset's."
     )
@@ -182,8 +186,10 @@ class Settings(Options):
 class LandscapeSettings(Options):
     """The options of a landscape: the loss along a line, or over a plane, through the weights."""
 
-    direction: Annotated[Direction, one_of(Direction)] = "random"
-    scaling: Annotated[Scaling, one_of(Scaling)] = Field("layer", description="What each direction is normalised by.")
+    direction: Annotated[Direction, one_of(Direction)] = Field("random", description="random, adversarial or hessian.")
+    scaling: Annotated[Scaling, one_of(Scaling)] = Field(
+        "layer", description="Normalise a direction by layer or by filter."
+    )
     length: Number | None = Field(
         None, description="A direction's length relative to the weights. Default: 0.025 if adversarial, else 0.5."
     )
@@ -207,7 +213,7 @@ class LandscapeSettings(Options):
         return (
             super()
             .resolved(available, usual_epsilon)
-            .replace(
+            .changed(
                 length=usual_length if self.length is None else self.length,
                 points=self.points or (15 if self.surface else 51),
                 directions=1 if self.surface or self.direction == "hessian" else self.directions,

@@ -50,9 +50,13 @@ class LabelGroup(Figures):
 
 class StudyResult(Figures):
     checkpoints: list[StudiedCheckpoint]
-    best: str | None = Field(description="The checkpoint with the lowest robust loss: where to stop early.")
-    best_chosen_on: Literal["held_out", "test"] = Field(description="`test` only where no examples could be held out.")
-    last: str | None = Field(description="The latest checkpoint of the run that `best` belongs to.")
-    last_minus_best: Estimate | None = Field(description="In robust loss on test examples: the robust overfitting.")
-    correlations: list[Correlation]
-    by_label: list[LabelGroup]
+    best: str | None = Field(None, description="The checkpoint with the lowest robust loss: where to stop early.")
+    best_chosen_on: Literal["held_out", "test"] = Field(
+        "held_out", description="`test` only where no examples could be held out."
+    )
+    last: str | None = Field(None, description="The latest checkpoint of the run that `best` belongs to.")
+    last_minus_best: Estimate | None = Field(
+        None, description="In robust loss on test examples: the robust overfitting."
+    )
+    correlations: list[Correlation] = []
+    by_label: list[LabelGroup] = []

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from flatness.runner.engines import Want
+from flatness.runner.plan import minibatch_for
 from flatness.runner.runner import Passes
 from flatness.search.ascent import Ascent
 from flatness.search.ball import WeightBall
@@ -22,15 +23,14 @@ class JointAscent:
         self._problem, self._ball, self._schedule = problem, ball, schedule
         self.points = problem.images(problem.rows) if points is None else points
         self.shift = torch.zeros_like(problem.runner.weights)
-        batch = problem.runner.plan.batch
         if schedule.first.random_start or restart:
-            for rows in problem.rows.split(batch):
+            for rows in problem.rows.split(problem.runner.plan.batch):
                 self.points[rows] = problem.random_start(rows, "joint", restart)
             self.shift = ball.draw_inside(problem.seed_for("joint", restart))
         self._velocity = torch.zeros_like(self.points, dtype=torch.bfloat16)  # only its direction matters
         self._gradient = torch.zeros_like(self.shift)
         self._margins = self.shift.new_zeros(len(problem))
-        self._minibatch = schedule.minibatch or batch * max(min(len(problem) // 16, 256) // batch, 2)
+        self._minibatch = schedule.minibatch or minibatch_for(len(problem))
 
     @property
     def model(self) -> Passes:
@@ -52,10 +52,11 @@ class JointAscent:
     def _sweep(self, size: float, momentum: float, minibatch: int) -> Tensor:
         """One step for every δ. Returns the loss as the search saw it on the way."""
         runner, count = self._problem.runner, len(self.points)
+        batch = min(runner.plan.batch, minibatch)
         for start in range(0, count, minibatch):
-            end, batch = min(start + minibatch, count), runner.plan.batch
+            end, model = min(start + minibatch, count), runner.at(runner.weights + self.shift, batch)
             batches = (slice(first, min(first + batch, end)) for first in range(start, end, batch))
-            gradients = runner.map(partial(self._move_points, self.model, size, momentum), batches)
+            gradients = runner.map(partial(self._move_points, model, size, momentum), batches)
             self._move_weights(reduce(Tensor.add_, gradients).nan_to_num_(0, 0, 0), (end - start) / count)
         return cross_entropy(self._margins).mean()
 

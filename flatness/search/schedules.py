@@ -69,7 +69,7 @@ class WorstSchedule:
     """Joint ascent: `first`, and then `further` while the last sweep raised the loss by `tolerance` of itself."""
 
     first: Run
-    minibatch: int | None = None  # examples between two moves of ν. By default, a sixteenth of the sample.
+    minibatch: int | None = None  # examples between two moves of ν. By default it grows with the sample.
     restarts: int = 1
     further: Run = Run(())
     most_further: int = 0

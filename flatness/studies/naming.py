@@ -1,11 +1,15 @@
 """Names and labels for a study's checkpoints, from the paths that training scripts give them."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from flatness.errors import FlatnessError
+from pydantic import TypeAdapter, ValidationError
+
+from flatness.errors import FlatnessError, nearest
+from flatness.schema.requests import invalid_request
 from flatness.schema.studies import Labels, LabelValue
 
 PAIR = re.compile(r"([A-Za-z][A-Za-z0-9]*(?:_[A-Za-z]+)*)=([-+]?[0-9.]+(?:e[-+]?[0-9]+)?|[A-Za-z0-9]+)")
@@ -35,3 +39,19 @@ def label_value(text: str) -> LabelValue:
     if re.fullmatch(r"[-+]?[0-9]{1,15}", text):
         return int(text)
     return float(text) if re.fullmatch(r"[-+]?[0-9]*\.?[0-9]{1,17}(e[-+]?[0-9]{1,2})?", text) else text
+
+
+def read_labels(path: Path, names: Sequence[str]) -> dict[str, Labels]:
+    """A JSON object of labels by checkpoint name."""
+    try:
+        labels = TypeAdapter(dict[str, Labels]).validate_python(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        reason = invalid_request(error.errors()).detail if isinstance(error, ValidationError) else f"{error}."
+        raise FlatnessError(
+            "invalid_request", f'{path} must be JSON like {{"name": {{"lr": 0.1}}}}. {reason}'
+        ) from None
+    for name in labels.keys() - names:
+        raise FlatnessError(
+            "invalid_request", f"{path} labels {name!r}, which is not a checkpoint. {nearest(name, names)}"
+        )
+    return labels

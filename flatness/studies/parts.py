@@ -18,9 +18,9 @@ def plan_parts(asked: Settings, test: int, train: int | None, usual_epsilon: flo
     tested = settings.examples or 0
     parts: dict[Part, Settings] = {"test": settings}
     if train is not None:
-        parts["train"] = settings.replace(split="train", examples=min(tested, train))
+        parts["train"] = settings.changed(split="train", examples=min(tested, train))
     if test - tested >= FEWEST_HELD_OUT:
-        parts["held_out"] = settings.replace(
+        parts["held_out"] = settings.changed(
             held_out=not settings.held_out,
             examples=min(HELD_OUT, test - tested),
             measures=["robust_loss"],

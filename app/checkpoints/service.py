@@ -1,0 +1,93 @@
+"""A project's checkpoints. The server looks at an upload's archive, and never loads it."""
+
+from datetime import datetime
+
+from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy.orm import Session
+
+from app.access.tokens import Caller
+from app.http.uploads import Upload
+from app.storage.database import Database
+from app.storage.files import Files, synced
+from app.storage.queries import Paging, in_use, of_project, page_of
+from app.storage.tables import BaselineRow, CheckpointRow, CheckRow, JobRow, now
+from flatness.errors import FlatnessError
+from flatness.model.formats import checkpoint_format
+from flatness.schema.service import UNFINISHED, Checkpoint, Cleaned, Page
+
+
+class Checkpoints:
+    def __init__(self, database: Database, files: Files) -> None:
+        self._database, self._files = database, files
+
+    def add(self, upload: Upload, name: str | None, caller: Caller) -> Checkpoint:
+        kind, size = checkpoint_format(upload.path), synced(upload.path).stat().st_size
+        name = "".join(filter(str.isprintable, name or upload.filename or ""))[:200]
+        with self._database.write() as session:
+            row = session.scalar(of_project(CheckpointRow, caller.project, sha256=upload.sha256))
+            if row is None:
+                row = CheckpointRow(
+                    project=caller.project, sha256=upload.sha256, size=size, format=kind, by_admin=False
+                )
+                session.add(row)
+            row.name, row.used = name or row.name or upload.sha256[:12], now()
+            row.by_admin |= caller.role == "admin"
+            self._files.keep(upload.path, upload.sha256)
+        return _shown(row)
+
+    def get(self, project: str, sha256: str) -> Checkpoint:
+        with self._database.read() as session:
+            return _shown(checkpoint_row(session, project, sha256))
+
+    def list(self, project: str, paging: Paging) -> Page[Checkpoint]:
+        with self._database.read() as session:
+            return page_of(session, of_project(CheckpointRow, project), paging, _shown)
+
+    def delete(self, project: str, sha256: str) -> None:
+        with self._database.write() as session:
+            row = checkpoint_row(session, project, sha256)
+            if not session.scalar(_unneeded().filter_by(id=row.id)):
+                raise in_use("A baseline, or a job or check that has not ended, needs this checkpoint.")
+            session.delete(row)
+        with self._database.write() as session:
+            self._files.remove_unused(session)
+
+    def clean_up(self, unused_since: datetime, *, dry_run: bool) -> Cleaned:
+        """In every project. Results stay."""
+        with self._database.write() as session:
+            rows = session.scalars(_unneeded().where(CheckpointRow.used < unused_since)).all()
+            if dry_run:
+                return Cleaned(checkpoints=len(rows), bytes=sum(row.size for row in rows))
+            for row in rows:
+                session.delete(row)
+        with self._database.write() as session:
+            return Cleaned(checkpoints=len(rows), bytes=self._files.remove_unused(session))
+
+
+def checkpoint_row(session: Session, project: str, sha256: str) -> CheckpointRow:
+    row = session.scalar(of_project(CheckpointRow, project, sha256=sha256))
+    if row is None:
+        raise FlatnessError(
+            "unknown_checkpoint",
+            f"This project has no checkpoint {sha256[:64]!r}. Upload it with POST /v1/checkpoints, and use its `id`.",
+            404,
+        )
+    return row
+
+
+def _unneeded() -> Select[CheckpointRow]:
+    def refers(table: type[BaselineRow | JobRow | CheckRow], column: object, *more: object) -> ColumnElement[bool]:
+        same = (table.project == CheckpointRow.project, CheckpointRow.sha256 == column, *more)
+        return select(table.id).where(*same).exists()  # type: ignore[arg-type]
+
+    checking = CheckRow.status.in_(UNFINISHED)
+    return select(CheckpointRow).where(
+        ~refers(BaselineRow, BaselineRow.checkpoint),
+        ~refers(JobRow, JobRow.checkpoint, JobRow.status.in_(UNFINISHED)),
+        ~refers(CheckRow, CheckRow.checkpoint, checking),
+        ~refers(CheckRow, CheckRow.baseline_checkpoint, checking),
+    )
+
+
+def _shown(row: CheckpointRow) -> Checkpoint:
+    return Checkpoint(id=row.sha256, name=row.name, size=row.size, format=row.format, created=row.created)

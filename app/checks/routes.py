@@ -1,0 +1,103 @@
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Path, Response
+
+from app.access.roles import Reader, Writer
+from app.http.drawings import PLOT, DrawingQuery
+from app.http.parameters import IdempotencyKey, PageQuery, Wait, located
+from app.jobs.service import no_result
+from app.services import Served
+from app.storage.queries import Paging
+from flatness.gate.reports import junit, markdown
+from flatness.schema.service import Baseline, BaselineName, BaselineRequest, Check, CheckRequest, Page
+
+router = APIRouter(prefix="/v1", tags=["checks"])
+
+REPORTS = {"md": (markdown, "text/markdown"), "xml": (junit, "application/xml")}
+
+
+@router.post("/checks", status_code=202)
+def submit_check(
+    request: CheckRequest, caller: Writer, services: Served, response: Response, idempotency_key: IdempotencyKey = None
+) -> Check:
+    """Compare a checkpoint with a baseline, with limits, or with both."""
+    return located(services.checks.submit(request, caller.project, idempotency_key), "checks", response)
+
+
+@router.get("/checks")
+def list_checks(caller: Reader, paging: PageQuery, services: Served, baseline: str | None = None) -> Page[Check]:
+    return services.checks.list(caller.project, paging, baseline)
+
+
+@router.get("/checks/{check_id}")
+async def get_check(check_id: str, caller: Reader, services: Served, wait: Wait = 0) -> Check:
+    return await services.endings.wait(check_id, partial(services.checks.get, caller.project, check_id), wait)
+
+
+@router.get(
+    "/checks/{check_id}/report.{format}",
+    response_class=Response,
+    responses={200: {"content": {kind: {} for _, kind in REPORTS.values()}}},
+)
+def report_check(check_id: str, format: Literal["md", "xml"], caller: Reader, services: Served) -> Response:
+    """Markdown, or JUnit XML. A check that failed is reported as an error."""
+    check, (write, media_type) = services.checks.get(caller.project, check_id), REPORTS[format]
+    outcome = check.result or check.error
+    if outcome is None:
+        raise no_result(f"The check is {check.status}")
+    return Response(write(outcome, check.labels), media_type=media_type)
+
+
+@router.get("/checks/{check_id}/plot.{format}", **PLOT)
+def plot_check(check_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
+    check = services.checks.get(caller.project, check_id)
+    if check.result is None:
+        raise no_result(f"The check is {check.status}")
+    return drawing.of(check.result)
+
+
+@router.post("/checks/{check_id}/cancel")
+def cancel_check(check_id: str, caller: Writer, services: Served) -> Check:
+    return services.checks.cancel(caller.project, check_id)
+
+
+@router.delete("/checks/{check_id}", status_code=204)
+def delete_check(check_id: str, caller: Writer, services: Served) -> None:
+    services.checks.delete(caller.project, check_id)
+
+
+@router.put("/baselines/{name}")
+def move_baseline(
+    name: Annotated[BaselineName, Path()], request: BaselineRequest, caller: Writer, services: Served
+) -> Baseline:
+    """Point the name at a checkpoint. Where it pointed before stays in its history."""
+    return services.baselines.move(caller.project, name, request)
+
+
+@router.get("/baselines")
+def list_baselines(caller: Reader, paging: PageQuery, services: Served) -> Page[Baseline]:
+    return services.baselines.list(caller.project, paging)
+
+
+@router.get("/baselines/{name}")
+def get_baseline(name: str, caller: Reader, services: Served) -> Baseline:
+    return services.baselines.get(caller.project, name)
+
+
+@router.get("/baselines/{name}/history")
+def baseline_history(name: str, caller: Reader, paging: PageQuery, services: Served) -> Page[Baseline]:
+    return services.baselines.history(caller.project, name, paging)
+
+
+@router.get("/baselines/{name}/plot.{format}", **PLOT)
+def plot_baseline(name: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
+    """The figures of the baseline and of the candidates, over its last 100 checks."""
+    checks = services.checks.list(caller.project, Paging(100), services.baselines.get(caller.project, name).name)
+    return drawing.of(checks.items[::-1])
+
+
+@router.delete("/baselines/{name}", status_code=204)
+def delete_baseline(name: str, caller: Writer, services: Served) -> None:
+    """With its history."""
+    services.baselines.delete(caller.project, name)

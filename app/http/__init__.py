@@ -1,0 +1,1 @@
+"""What every endpoint shares: the guard, errors, uploads and long polling."""

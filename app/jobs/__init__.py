@@ -1,0 +1,1 @@
+"""The queue: submitting jobs, leasing them to workers, and their results."""

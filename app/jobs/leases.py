@@ -1,0 +1,162 @@
+"""Jobs as workers see them. A job belongs to one attempt at a time, for as long as that attempt renews its lease."""
+
+import logging
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy.orm import Session
+
+from app.access.tokens import Caller
+from app.jobs.queue import Queue
+from app.storage.database import Database
+from app.storage.tables import DetailRow, JobRow, WorkerRow, now
+from flatness.errors import FlatnessError
+from flatness.schema.leases import Claim, Outcome, Renewal, WorkerInfo
+from flatness.schema.service import ALL_PROJECTS, Worker
+
+MOST_CRASHES = 3  # of a job's child process
+MOST_LAPSES = 10  # of its lease: a lost worker is seldom the job's fault
+SILENT_SECONDS = 20  # after which a worker counts as gone
+
+log = logging.getLogger(__name__)
+
+
+class Leases:
+    def __init__(self, database: Database, queue: Queue, lease_seconds: float) -> None:
+        self._database, self._queue, self._length = database, queue, timedelta(seconds=lease_seconds)
+
+    def claim(self, worker: WorkerInfo, caller: Caller) -> Claim | None:
+        with self._database.write() as session:
+            _seen(session, worker, caller)
+            # A worker that asks for a job holds none, so the answer to its last claim never reached it.
+            for job in session.scalars(
+                select(JobRow).filter_by(status="running", worker=worker.name, holder=caller.id)
+            ):
+                self._lapse(session, job)
+            chosen = _next_job(session, worker, caller)
+            if chosen is None:
+                return None
+            chosen.status, chosen.attempt, chosen.started = "running", chosen.attempt + 1, now()
+            chosen.worker, chosen.holder, chosen.lease_ends = worker.name, caller.id, now() + self._length
+        log.info("Job started", extra={"job": chosen.id, "attempt": chosen.attempt, "worker": worker.name})
+        return Claim(
+            job=chosen.id,
+            attempt=chosen.attempt,
+            lease_seconds=self._length.total_seconds(),
+            checkpoint=chosen.checkpoint,
+            dataset=chosen.dataset_sha256,
+            task={"kind": chosen.kind, "settings": chosen.settings},
+        )
+
+    def renew(self, identifier: str, renewal: Renewal, caller: Caller) -> None:
+        with self._database.write() as session:
+            job = _held(session, identifier, renewal.attempt, caller)
+            job.lease_ends = now() + self._length
+            job.progress = renewal.progress.model_dump() if renewal.progress else job.progress
+
+    def file_of(self, identifier: str, attempt: int, sha256: str, caller: Caller) -> str:
+        with self._database.read() as session:
+            job = _held(session, identifier, attempt, caller)
+        if sha256 not in (job.checkpoint, job.dataset_sha256):
+            raise FlatnessError("forbidden", "A worker may fetch only the files of the job that it holds.", 403)
+        return sha256
+
+    def conclude(self, identifier: str, outcome: Outcome, caller: Caller) -> None:
+        measurement = outcome.measurement
+        details = measurement and measurement.model_dump(include={"per_example", "pictures"})
+        with self._database.write() as session:
+            job = _held(session, identifier, outcome.attempt, caller)
+            if result := (measurement.result if measurement else outcome.landscape):
+                if result.settings.model_dump(mode="json") != job.settings:
+                    raise FlatnessError("invalid_request", "The result was made under other settings than the job's.")
+                job.result = result.model_dump()
+                if details:
+                    session.add(DetailRow(id=job.id, **details))
+                self._queue.end(session, job, "succeeded")
+            elif outcome.error and not outcome.retry:
+                self._queue.end(session, job, "failed", outcome.error)
+            elif outcome.error and job.crashes + 1 >= MOST_CRASHES:
+                detail = f"The job was tried {MOST_CRASHES} times. {outcome.error.detail}"
+                self._queue.end(session, job, "failed", outcome.error.model_copy(update={"detail": detail}))
+            else:
+                job.crashes += outcome.error is not None
+                self._queue.requeue(session, job)
+
+    def requeue_lapsed(self) -> None:
+        lapsed = select(JobRow).filter_by(status="running").where(JobRow.lease_ends < now())
+        with self._database.read() as session:
+            if session.scalar(lapsed) is None:
+                return
+        with self._database.write() as session:
+            for job in session.scalars(lapsed):
+                self._lapse(session, job)
+
+    def heartbeat(self, worker: WorkerInfo, caller: Caller) -> None:
+        with self._database.write() as session:
+            _seen(session, worker, caller)
+
+    def workers(self, project: str | None = None) -> list[Worker]:
+        """Those that are alive, and that serve `project` if one is given."""
+        alive = select(WorkerRow).where(WorkerRow.seen > now() - timedelta(seconds=SILENT_SECONDS))
+        with self._database.read() as session:
+            busy = {*session.scalars(select(JobRow.worker).filter_by(status="running"))}
+            return [
+                Worker(name=row.name, device=row.device, confined=row.confined, seen=row.seen, busy=row.name in busy)
+                for row in session.scalars(alive.order_by(WorkerRow.name))
+                if project is None or row.project in (project, ALL_PROJECTS)
+            ]
+
+    def queued(self) -> dict[str, int]:
+        """By the device that the jobs ask for."""
+        with self._database.read() as session:
+            counts = select(JobRow.device, func.count()).filter_by(status="queued").group_by(JobRow.device)
+            return dict(session.execute(counts).all())
+
+    def _lapse(self, session: Session, job: JobRow) -> None:
+        job.lapses += 1
+        if job.lapses < MOST_LAPSES:
+            return self._queue.requeue(session, job)
+        error = FlatnessError(
+            "worker_lost",
+            f"{MOST_LAPSES} workers vanished while they held this job. It may exhaust their machine: look at their "
+            "logs, and lower FLATNESS_JOB_MEMORY_BYTES.",
+            500,
+        )
+        return self._queue.end(session, job, "failed", error.problem)
+
+
+def _next_job(session: Session, worker: WorkerInfo, caller: Caller) -> JobRow | None:
+    """Projects take turns: the one that has gone longest without a start is next."""
+    fits: list[ColumnElement[bool]] = [JobRow.status == "queued"]
+    if caller.role == "worker" and caller.project != ALL_PROJECTS:
+        fits.append(JobRow.project == caller.project)
+    if worker.device == "cpu":
+        fits.append(JobRow.device != "gpu")
+    if not worker.confined:
+        fits.append(JobRow.by_admin.is_(True))
+    projects = session.scalars(select(JobRow.project).where(*fits).distinct()).all()
+
+    def last_turn(project: str) -> float:
+        started = session.scalar(select(func.max(JobRow.started)).filter_by(project=project))
+        return started.timestamp() if started else 0
+
+    if not projects:
+        return None
+    mine = select(JobRow).where(*fits, JobRow.project == min(projects, key=last_turn))
+    return session.scalar(mine.order_by(JobRow.priority, JobRow.id).limit(1))
+
+
+def _held(session: Session, identifier: str, attempt: int, caller: Caller) -> JobRow:
+    job = session.get(JobRow, identifier)
+    if job is None or (job.status, job.attempt, job.holder) != ("running", attempt, caller.id):
+        raise FlatnessError("lease_lost", "This attempt does not hold the job: it ended, or moved on. Drop it.", 409)
+    return job
+
+
+def _seen(session: Session, worker: WorkerInfo, caller: Caller) -> None:
+    row = session.scalar(select(WorkerRow).filter_by(name=worker.name))
+    if row is None:
+        session.execute(delete(WorkerRow).where(WorkerRow.seen < now() - timedelta(days=1)))
+        session.add(row := WorkerRow(name=worker.name))
+    row.project = caller.project if caller.role == "worker" else ALL_PROJECTS
+    row.device, row.confined, row.seen = worker.device, worker.confined, now()

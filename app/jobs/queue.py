@@ -1,0 +1,137 @@
+"""Putting jobs into the queue and ending them, inside a caller's transaction."""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from enum import IntEnum
+
+from sqlalchemy import event, func, or_, select
+from sqlalchemy.orm import Session
+
+import flatness
+from app.checkpoints.service import checkpoint_row
+from app.http.waiting import Endings
+from app.jobs.wakeups import Wakeups
+from app.storage.queries import of_project
+from app.storage.tables import CheckRow, JobRow, StudyJobRow, StudyRow, now
+from flatness.errors import FlatnessError, Problem
+from flatness.schema.service import UNFINISHED, Status
+from flatness.schema.settings import LandscapeSettings, Settings
+from flatness.search.schedules import likely_passes
+from flatness.service.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+
+class Purpose(IntEnum):
+    """Within a project, a lower one goes first."""
+
+    CHECK = 0
+    JOB = 1
+    STUDY = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to run. `settings` are resolved."""
+
+    project: str
+    checkpoint: str
+    dataset: str
+    dataset_sha256: str
+    settings: Settings | LandscapeSettings
+    device: str
+
+    @property
+    def fingerprint(self) -> str:
+        parts = (flatness.__version__, self.checkpoint, self.dataset_sha256, self.device, self.settings.model_dump())
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+class Queue:
+    def __init__(self, settings: ServerSettings, wakeups: Wakeups, endings: Endings) -> None:
+        self._settings, self._wakeups, self._endings = settings, wakeups, endings
+
+    def enqueue(self, session: Session, order: Order, purpose: Purpose, *, was_admitted: bool = False) -> JobRow:
+        """A new job, or the one that an identical order made. Later steps of accepted work `was_admitted`."""
+        checkpoint = checkpoint_row(session, order.project, order.checkpoint)
+        checkpoint.used = now()
+        job = session.scalar(of_project(JobRow, order.project, fingerprint=order.fingerprint))
+        if job is None:
+            if not was_admitted:
+                self.require_modest(order.settings)
+                self._require_room(session, order.project)
+            job = JobRow(
+                project=order.project,
+                kind="measure" if isinstance(order.settings, Settings) else "landscape",
+                settings=order.settings.model_dump(),
+                checkpoint=order.checkpoint,
+                checkpoint_name=checkpoint.name,
+                dataset=order.dataset,
+                dataset_sha256=order.dataset_sha256,
+                device=order.device,
+                by_admin=checkpoint.by_admin,
+                fingerprint=order.fingerprint,
+                submitted_directly=False,
+                priority=purpose,
+            )
+            session.add(job)
+            session.flush()
+            self.requeue(session, job)
+        job.priority, job.by_admin = min(job.priority, int(purpose)), checkpoint.by_admin
+        job.submitted_directly |= purpose is Purpose.JOB
+        return job
+
+    def requeue(self, session: Session, job: JobRow) -> None:
+        job.status, job.holder, job.lease_ends, job.progress = "queued", None, None, None
+        event.listen(session, "after_commit", lambda _: self._wakeups.send(job.device))
+        log.info("Job queued", extra={"job": job.id, "project": job.project})
+
+    def end(self, session: Session, job: JobRow, status: Status, error: Problem | None = None) -> None:
+        job.status, job.finished, job.lease_ends = status, now(), None
+        job.error = error and error.model_dump()
+        if status == "succeeded":
+            job.progress = {"stage": "done", "fraction": 1, "seconds_left": 0}
+        else:
+            job.fingerprint = None
+        self.announce(session, job.id, *session.scalars(select(StudyJobRow.study).filter_by(job=job.id)))
+        log.info("Job %s", status, extra={"job": job.id, "attempt": job.attempt, "code": error and error.code})
+
+    def announce(self, session: Session, *identifiers: str) -> None:
+        event.listen(session, "after_commit", lambda _: self._endings.announce(*identifiers))
+
+    def release(self, session: Session, job: JobRow) -> None:
+        """A check or study no longer wants `job`. Cancel it, unless somebody else does."""
+        if job.status in UNFINISHED and not job.submitted_directly and not is_wanted(session, job):
+            self.end(session, job, "cancelled")
+
+    def require_modest(self, settings: Settings | LandscapeSettings) -> None:
+        work = int((settings.examples or 0) * likely_passes(settings))
+        if work > self._settings.max_work:
+            raise FlatnessError(
+                "job_too_large",
+                f"The job may take {work} gradient passes; the limit is {self._settings.max_work} (FLATNESS_MAX_WORK). "
+                "Ask for fewer examples, sweeps or points.",
+                413,
+            )
+
+    def _require_room(self, session: Session, project: str) -> None:
+        queued = session.scalar(select(func.count()).select_from(JobRow).filter_by(status="queued", project=project))
+        if (queued or 0) >= self._settings.max_queued_jobs:
+            raise FlatnessError(
+                "queue_full",
+                f"The project's queue would pass {self._settings.max_queued_jobs} jobs (FLATNESS_MAX_QUEUED_JOBS). "
+                "Wait, or cancel some.",
+                429,
+            )
+
+
+def is_wanted(session: Session, job: JobRow, *, by_any_study: bool = False) -> bool:
+    """By a check that has not ended, or by a study that is not cancelled."""
+    checks = select(CheckRow.id).filter_by(status="running")
+    studies = select(StudyJobRow.id).filter_by(job=job.id).join(StudyRow)
+    return bool(
+        session.scalar(checks.where(or_(CheckRow.candidate_job == job.id, CheckRow.baseline_job == job.id)))
+        or session.scalar(studies if by_any_study else studies.where(~StudyRow.cancelled))
+    )

@@ -1,0 +1,88 @@
+"""Jobs as their owners see them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import delete
+from sqlalchemy.orm import Session
+
+from app.datasets.service import Datasets
+from app.jobs.queue import Order, Purpose, Queue, is_wanted
+from app.storage.database import Database
+from app.storage.queries import Paging, find, in_use, of_project, page_of
+from app.storage.tables import DetailRow, JobRow
+from flatness.errors import FlatnessError, Problem, cancelled
+from flatness.schema.datasets import usual_epsilon
+from flatness.schema.results import Measurement, Progress
+from flatness.schema.service import UNFINISHED, Job, JobRequest, LandscapeRequest, Page, Status
+from flatness.schema.settings import LandscapeSettings, Settings
+
+
+class Jobs:
+    def __init__(self, database: Database, queue: Queue, datasets: Datasets) -> None:
+        self._database, self._queue, self._datasets = database, queue, datasets
+
+    def submit(self, request: JobRequest | LandscapeRequest, project: str) -> Job:
+        dataset = self._datasets.for_work(project, request.dataset, request.split)
+        asked = Settings.of(request) if isinstance(request, Settings) else LandscapeSettings.of(request)
+        settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
+        order = Order(project, request.checkpoint, dataset.name, dataset.sha256, settings, request.device)
+        with self._database.write() as session:
+            return Job.model_validate(self._queue.enqueue(session, order, Purpose.JOB))
+
+    def get(self, project: str, identifier: str) -> Job:
+        with self._database.read() as session:
+            return Job.model_validate(find(session, JobRow, project, identifier))
+
+    def measurement(self, project: str, identifier: str) -> Measurement:
+        with self._database.read() as session:
+            return measurement_of(session, find(session, JobRow, project, identifier))
+
+    def list(
+        self, project: str, paging: Paging, status: Status | None = None, checkpoint: str | None = None
+    ) -> Page[Job]:
+        with self._database.read() as session:
+            query = of_project(JobRow, project, status=status, checkpoint=checkpoint)
+            return page_of(session, query, paging, Job.model_validate)
+
+    def cancel(self, project: str, identifier: str) -> Job:
+        with self._database.write() as session:
+            job = find(session, JobRow, project, identifier)
+            if job.status in UNFINISHED:
+                self._queue.end(session, job, "cancelled")
+            return Job.model_validate(job)
+
+    def delete(self, project: str, identifier: str) -> None:
+        with self._database.write() as session:
+            job = find(session, JobRow, project, identifier)
+            if job.status in UNFINISHED or is_wanted(session, job, by_any_study=True):
+                raise in_use("The job has not ended, or a study or a running check needs it. End or delete that first.")
+            session.execute(delete(DetailRow).filter_by(id=job.id))
+            session.delete(job)
+
+
+def measurement_of(session: Session, job: JobRow) -> Measurement:
+    details = session.get(DetailRow, job.id)
+    if details is None or job.result is None:
+        raise no_result(f"The job is a {job.kind} job that is {job.status}")
+    return Measurement(**job.result, per_example=details.per_example, pictures=details.pictures)
+
+
+def no_result(finding: str) -> FlatnessError:
+    return FlatnessError("no_result", f"{finding}, so it has no such result. Wait until it has succeeded.", 409)
+
+
+def failure_of(job: JobRow) -> FlatnessError | None:
+    if job.status == "cancelled":
+        return cancelled(job.id)
+    return FlatnessError.from_problem(Problem.model_validate(job.error)) if job.error else None
+
+
+def joint_progress(jobs: Sequence[tuple[str, dict[str, Any] | None]]) -> Progress:
+    """Of jobs given by status and progress, taken as equally long."""
+    running = [Progress(**progress) for status, progress in jobs if status == "running" and progress]
+    ended = sum(status not in UNFINISHED for status, _ in jobs)
+    fraction = (ended + sum(each.fraction for each in running)) / len(jobs) if jobs else 0
+    lengths = [each.seconds_left / (1 - each.fraction) for each in running if each.seconds_left and each.fraction < 1]
+    left = sum(lengths) / len(lengths) ** 2 * len(jobs) * (1 - fraction) if lengths else None
+    return Progress(stage=f"{ended} of {len(jobs)} measurements", fraction=fraction, seconds_left=left)

@@ -1,0 +1,1 @@
+"""Health, metrics, cleaning up and backups."""

@@ -1,0 +1,67 @@
+"""A backup is a data folder of its own, with an SQLite database, whatever database it was taken from."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from sqlalchemy import func, insert, select
+
+from app.storage.database import Database
+from app.storage.files import Files, needed_files, synced
+from app.storage.tables import Row
+from flatness.archives import file_sha256
+from flatness.errors import FlatnessError
+from flatness.locations import replacing
+from flatness.service.settings import ServerSettings
+
+DATABASE = "flatness.sqlite"
+
+
+def back_up(settings: ServerSettings, folder: Path) -> None:
+    """The server may be running. The folder gets its name only once the backup is whole."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FlatnessError("target_not_empty", f"{folder} is not an empty folder. Give a new one.")
+    if not (settings.data_dir / "files").is_dir():
+        raise FlatnessError("invalid_setting", f"{settings.data_dir} is not a server's data folder. Give --data-dir.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
+        draft = Path(parent, "backup")
+        _copy(settings.database_url, settings.data_dir, f"sqlite:///{draft / DATABASE}", draft)
+        draft.replace(folder)
+
+
+def restore(settings: ServerSettings, folder: Path) -> None:
+    if not (folder / DATABASE).is_file():
+        raise FlatnessError("damaged_backup", f"{folder} is not a backup: it has no {DATABASE}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        # An older backup is migrated, so work on a copy.
+        for file in folder.glob(f"{DATABASE}*"):
+            shutil.copyfile(file, Path(scratch, file.name))
+        _copy(f"sqlite:///{scratch}/{DATABASE}", folder, settings.database_url, settings.data_dir)
+
+
+def _copy(source_url: str, source_folder: Path, target_url: str, target_folder: Path) -> None:
+    files, source, target = Files(target_folder, 0), Database(source_url), Database(target_url)
+    try:
+        source.migrate()
+        target.migrate()
+        with source.read(snapshot=True) as reading, target.write() as writing:
+            tables = Row.metadata.sorted_tables
+            if any(writing.scalar(select(func.count()).select_from(table)) for table in tables):
+                raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
+            for table in tables:
+                for rows in reading.execute(select(table).execution_options(yield_per=200)).mappings().partitions():
+                    writing.execute(insert(table), [dict(row) for row in rows])
+            for sha256 in needed_files(reading):
+                _copy_file(source_folder / "files" / sha256, files.path(sha256))
+            if (source_folder / "token").exists() and not (target_folder / "token").exists():
+                shutil.copy(source_folder / "token", target_folder)
+    finally:
+        source.engine.dispose()
+        target.engine.dispose()
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    with replacing(target) as draft:
+        if not source.exists() or file_sha256(synced(shutil.copyfile(source, draft))) != source.name:
+            raise FlatnessError("damaged_backup", f"{source} is missing or damaged. If it was just deleted, try again.")

@@ -1,0 +1,192 @@
+"""The database's tables. A change here needs a migration in `migrations/versions`; a test compares the two."""
+
+import secrets
+import time
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, TypeDecorator, UniqueConstraint
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+Json = dict[str, Any]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_id() -> str:
+    """Ids sort by time, so they also order listings and serve as cursors."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
+
+
+class Moment(TypeDecorator[datetime]):
+    """Stored as UTC without a zone, which SQLite would drop anyway."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+class Row(DeclarativeBase):
+    type_annotation_map: ClassVar = {datetime: Moment, Json: JSON(none_as_null=True)}
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id, sort_order=-1)
+    created: Mapped[datetime] = mapped_column(default=now, sort_order=-1)
+
+
+class Owned(Row):
+    __abstract__ = True
+
+    project: Mapped[str]
+
+
+class TokenRow(Owned):
+    __tablename__ = "tokens"
+
+    name: Mapped[str]
+    role: Mapped[str]
+    sha256: Mapped[str] = mapped_column(unique=True)
+    revoked: Mapped[datetime | None]
+
+
+class CheckpointRow(Owned):
+    __tablename__ = "checkpoints"
+    __table_args__ = (UniqueConstraint("sha256", "project"),)
+
+    sha256: Mapped[str]
+    name: Mapped[str]
+    size: Mapped[int] = mapped_column(BigInteger)
+    format: Mapped[str]
+    by_admin: Mapped[bool]
+    used: Mapped[datetime] = mapped_column(default=now)
+
+
+class DatasetRow(Owned):
+    __tablename__ = "datasets"
+    __table_args__ = (UniqueConstraint("project", "name", "split"),)
+
+    name: Mapped[str]
+    split: Mapped[str]
+    sha256: Mapped[str]
+    contents: Mapped[Json]
+
+
+class JobRow(Owned):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        UniqueConstraint("project", "fingerprint"),
+        Index("jobs_by_project", "project", "id"),
+        Index("jobs_by_turn", "project", "started"),
+        Index("jobs_in_queue", "status", "project", "priority", "id"),
+    )
+
+    kind: Mapped[str]
+    settings: Mapped[Json]
+    checkpoint: Mapped[str] = mapped_column(index=True)
+    checkpoint_name: Mapped[str]
+    dataset: Mapped[str]
+    dataset_sha256: Mapped[str]
+    device: Mapped[str]
+    by_admin: Mapped[bool]
+    # An identical request gets this job. One that fails or is cancelled gives its fingerprint up.
+    fingerprint: Mapped[str | None]
+    submitted_directly: Mapped[bool]  # and not only for a check or a study
+    priority: Mapped[int]
+    status: Mapped[str] = mapped_column(default="queued")
+    attempt: Mapped[int] = mapped_column(default=0)
+    crashes: Mapped[int] = mapped_column(default=0)
+    lapses: Mapped[int] = mapped_column(default=0)
+    worker: Mapped[str | None]
+    holder: Mapped[str | None]  # the id of the worker's token
+    lease_ends: Mapped[datetime | None]
+    started: Mapped[datetime | None]
+    finished: Mapped[datetime | None]
+    progress: Mapped[Json | None]
+    error: Mapped[Json | None]
+    result: Mapped[Json | None]
+
+
+class DetailRow(Row):
+    """The bulky parts of a measurement, under its job's id."""
+
+    __tablename__ = "details"
+
+    per_example: Mapped[Json]
+    pictures: Mapped[list[Json]] = mapped_column(JSON)
+
+
+class WorkerRow(Owned):
+    __tablename__ = "workers"
+
+    name: Mapped[str] = mapped_column(unique=True)
+    device: Mapped[str]
+    confined: Mapped[bool]
+    seen: Mapped[datetime]
+
+
+class BaselineRow(Owned):
+    """One move of a name. The newest is where it points."""
+
+    __tablename__ = "baselines"
+    __table_args__ = (Index("baselines_by_name", "project", "name", "id"),)
+
+    name: Mapped[str]
+    checkpoint: Mapped[str]
+    checkpoint_name: Mapped[str]
+    labels: Mapped[Json]
+
+
+class CheckRow(Owned):
+    __tablename__ = "checks"
+    __table_args__ = (UniqueConstraint("project", "idempotency_key"), Index("checks_by_project", "project", "id"))
+
+    checkpoint: Mapped[str]
+    checkpoint_name: Mapped[str]
+    baseline_checkpoint: Mapped[str | None]
+    baseline_name: Mapped[str | None]
+    dataset: Mapped[str]
+    dataset_sha256: Mapped[str]
+    available: Mapped[int]  # examples in the split
+    device: Mapped[str]
+    settings: Mapped[Json]
+    policy: Mapped[Json]
+    labels: Mapped[Json]
+    idempotency_key: Mapped[str | None]
+    status: Mapped[str] = mapped_column(default="running", index=True)
+    look: Mapped[int]
+    candidate_job: Mapped[str]
+    baseline_job: Mapped[str | None]
+    error: Mapped[Json | None]
+    result: Mapped[Json | None]
+
+
+class StudyRow(Owned):
+    __tablename__ = "studies"
+    __table_args__ = (UniqueConstraint("project", "idempotency_key"),)
+
+    name: Mapped[str]
+    dataset: Mapped[str]
+    device: Mapped[str]
+    parts: Mapped[Json]  # by part: its dataset, that file's hash, and the settings
+    idempotency_key: Mapped[str | None]
+    open: Mapped[bool]
+    cancelled: Mapped[bool] = mapped_column(default=False)
+
+
+class StudyJobRow(Row):
+    """One part of one checkpoint of a study."""
+
+    __tablename__ = "study_jobs"
+    __table_args__ = (UniqueConstraint("study", "name", "part"),)
+
+    study: Mapped[str] = mapped_column(ForeignKey("studies.id"))
+    name: Mapped[str]
+    labels: Mapped[Json]
+    part: Mapped[str]
+    job: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)

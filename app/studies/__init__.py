@@ -1,0 +1,1 @@
+"""Many checkpoints, measured alike."""

@@ -1,0 +1,3 @@
+from flatness.cli.main import main
+
+main()

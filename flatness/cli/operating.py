@@ -1,0 +1,85 @@
+"""Commands that run and look after a service."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+import flatness
+from flatness.cli.display import show, show_list
+from flatness.cli.options import AsJson, Server
+from flatness.wording import Table
+
+DataDir = Annotated[Path | None, Option(metavar="DIR", help="For the files, and by default the database and broker.")]
+Database = Annotated[str | None, Option(metavar="URL", help="postgresql://USER@HOST/NAME. Default: SQLite.")]
+
+
+def serve(
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    data_dir: DataDir = None,
+    workers: Annotated[int | None, Option(min=0, max=256, help="Default: one per GPU, or else one.")] = None,
+    broker: Annotated[str | None, Option(metavar="URL", help="redis://HOST:PORT/0. Default: a folder.")] = None,
+    database: Database = None,
+) -> None:
+    """Start the server and its workers. Ctrl-C stops them all, and queued jobs wait for the next start."""
+    from flatness.service.supervisor import supervise
+
+    raise Exit(supervise(workers, host=host, port=port, data_dir=data_dir, broker=broker, database=database))
+
+
+def worker(
+    server: Annotated[str, Option(metavar="URL")],
+    broker: Annotated[str, Option(metavar="URL", help="The same as the server's.")],
+    device: Annotated[str | None, Option(help="cpu or cuda:N. Default: cuda:0 if there is a GPU.")] = None,
+) -> None:
+    """Run jobs for a server, one at a time. Its token is FLATNESS_TOKEN."""
+    from flatness.client.connection import find_token
+    from flatness.machine import gpu_count
+    from flatness.service.supervisor import become
+
+    device = {None: "cuda:0" if device is None and gpu_count() else "cpu", "cuda": "cuda:0"}.get(device, device)
+    become("worker", server=server, broker=broker, device=device, token=find_token(server))
+
+
+def workers(server: Server = None, as_json: AsJson = False) -> None:
+    """List the live workers."""
+    with flatness.Client(server) as client:
+        show_list(client.workers(), ("name", "device", "busy", "confined", "seen"), as_json=as_json)
+
+
+def cleanup(
+    older_than: Annotated[float, Option(metavar="DAYS", min=0, help="Since a checkpoint was last used.")],
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count.")] = False,
+    server: Server = None,
+) -> None:
+    """Delete unused checkpoints, in every project (admin). Baselines and results stay."""
+    with flatness.Client(server) as client:
+        cleaned = client.clean_up(older_than, dry_run=dry_run)
+    show(f"{'Would delete' if dry_run else 'Deleted'} {cleaned.checkpoints} checkpoints: {cleaned.bytes / 1e6:.1f} MB.")
+
+
+def backup(folder: Path, data_dir: DataDir = None, database: Database = None) -> None:
+    """Copy the database and the files into a new folder. The server may be running."""
+    from flatness.service.supervisor import become
+
+    become("app", "backup", str(folder), data_dir=data_dir, database=database)
+
+
+def restore(folder: Path, data_dir: DataDir = None, database: Database = None) -> None:
+    """Fill an empty database and data folder from a backup."""
+    from flatness.service.supervisor import become
+
+    become("app", "restore", str(folder), data_dir=data_dir, database=database)
+
+
+def doctor(
+    server: Annotated[str | None, Option(metavar="URL", help="Also examine this server.")] = None,
+    broker: Annotated[str | None, Option(metavar="URL", help="Also try this broker.")] = None,
+) -> None:
+    """Examine this machine, and say what to mend. Exit status 2 if something would stop jobs."""
+    from flatness.service.doctor import examine
+
+    findings = list(examine(server, broker))
+    show(Table("", ("Part", "State", "Finding"), [*findings]))
+    raise Exit(2 if any(finding.state == "failed" for finding in findings) else 0)

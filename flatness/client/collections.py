@@ -1,0 +1,169 @@
+"""The API's resources, one class for each kind."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from flatness.archives import file_sha256, first_bytes
+from flatness.client.connection import Connection
+from flatness.errors import FlatnessError
+from flatness.model.formats import checkpoint_format
+from flatness.schema.results import Measurement, OnProgress, Progress
+from flatness.schema.service import (
+    Baseline,
+    BaselineMove,
+    BaselineRequest,
+    Check,
+    Checkpoint,
+    CheckRequest,
+    Dataset,
+    DatasetUpload,
+    Job,
+    JobRequest,
+    LandscapeRequest,
+    NewToken,
+    Study,
+    StudyEntry,
+    StudyRequest,
+    Token,
+    TokenRequest,
+    Work,
+)
+from flatness.schema.studies import Labels
+
+Item, AnyWork = TypeVar("Item", bound=BaseModel), TypeVar("AnyWork", bound=Work)
+File = str | os.PathLike[str]
+
+
+class Collection(Generic[Item]):
+    kind: type[Item]
+    path: str
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def list(self, **filters: str | None) -> Iterator[Item]:
+        """Newest first. Pages are fetched as they are needed."""
+        return self._pages(self.path, filters)
+
+    def get(self, identifier: str, **params: Any) -> Item:
+        return self._call("GET", self._at(identifier), params=params)
+
+    def delete(self, identifier: str, **params: Any) -> None:
+        self._connection.request("DELETE", self._at(identifier), params=params)
+
+    def _at(self, identifier: str, rest: str = "") -> str:
+        return f"{self.path}/{quote(identifier, safe='').replace('.', '%2E')}{rest}"
+
+    def _call(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> Item:
+        response = self._connection.request(method, path, json=body and body.model_dump(mode="json"), **options)
+        return self.kind.model_validate_json(response.content)
+
+    def _pages(self, path: str, params: dict[str, Any]) -> Iterator[Item]:
+        cursor = None
+        while True:
+            page = self._connection.request("GET", path, params={**params, "cursor": cursor}).json()
+            yield from map(self.kind.model_validate, page["items"])
+            if not (cursor := page["next"]):
+                return
+
+
+class Works(Collection[AnyWork]):
+    def wait(self, identifier: str, on_progress: OnProgress | None = None) -> AnyWork:
+        """Until it has ended, in whatever way."""
+        while not (work := self.get(identifier, wait=0.5 if on_progress else 30)).is_finished:
+            if on_progress:
+                started = work.progress if work.status == "running" else None
+                on_progress(started or Progress(stage=work.status, fraction=0))
+        return work
+
+    def cancel(self, identifier: str) -> AnyWork:
+        return self._call("POST", self._at(identifier, "/cancel"))
+
+    def _submit(self, request: BaseModel, path: str | None = None) -> AnyWork:
+        return self._call("POST", path or self.path, request, headers={"Idempotency-Key": secrets.token_hex(16)})
+
+
+class Checkpoints(Collection[Checkpoint]):
+    kind, path = Checkpoint, "/v1/checkpoints"
+
+    def upload(self, file: File, name: str | None = None) -> Checkpoint:
+        """Sends nothing if the server has the file already."""
+        file = Path(file)
+        checkpoint_format(file)
+        try:
+            return self.get(file_sha256(file))
+        except FlatnessError as error:
+            if error.code != "unknown_checkpoint":
+                raise
+        return self._call("POST", self.path, file=file, params={"name": (name or file.name)[-200:]})
+
+
+class Datasets(Collection[Dataset]):
+    kind, path = Dataset, "/v1/datasets"
+
+    def upload(self, name: str, file: File, **options: Any) -> Dataset:
+        """`options` are `split`, `resize`, `crop`, `channels` and `replace`."""
+        first_bytes(Path(file))  # for its error
+        query = DatasetUpload.parse({"name": name, **options})
+        return self._call("POST", self.path, file=Path(file), params=query.model_dump())
+
+
+class Jobs(Works[Job]):
+    kind, path = Job, "/v1/jobs"
+
+    def submit(self, request: JobRequest | LandscapeRequest) -> Job:
+        return self._submit(request, "/v1/landscapes" if isinstance(request, LandscapeRequest) else None)
+
+    def measurement(self, identifier: str) -> Measurement:
+        """The result with its per-example values."""
+        response = self._connection.request("GET", self._at(identifier, "/measurement"))
+        return Measurement.model_validate_json(response.content)
+
+
+class Checks(Works[Check]):
+    kind, path = Check, "/v1/checks"
+
+    def submit(self, request: CheckRequest) -> Check:
+        return self._submit(request)
+
+
+class Studies(Works[Study]):
+    kind, path = Study, "/v1/studies"
+
+    def submit(self, request: StudyRequest) -> Study:
+        return self._submit(request)
+
+    def add(self, identifier: str, file: File, name: str | None = None, labels: Labels | None = None) -> Study:
+        """Upload a checkpoint into an open study."""
+        checkpoint = Checkpoints(self._connection).upload(file)
+        entry = StudyEntry.parse({"checkpoint": checkpoint.id, "name": name or Path(file).stem, "labels": labels or {}})
+        return self._call("POST", self._at(identifier, "/checkpoints"), entry)
+
+    def close(self, identifier: str) -> Study:
+        return self._call("POST", self._at(identifier, "/close"))
+
+
+class Baselines(Collection[Baseline]):
+    kind, path = Baseline, "/v1/baselines"
+
+    def set(self, name: str, file: File, labels: Labels | None = None) -> Baseline:
+        checkpoint = Checkpoints(self._connection).upload(file)
+        move = BaselineMove.parse({"name": name, "checkpoint": checkpoint.id, "labels": labels or {}})
+        return self._call("PUT", self._at(name), BaselineRequest.of(move))
+
+    def history(self, name: str) -> Iterator[Baseline]:
+        return self._pages(self._at(name, "/history"), {})
+
+
+class Tokens(Collection[Token]):
+    kind, path = Token, "/v1/tokens"
+
+    def create(self, name: str, role: str = "user", project: str | None = None) -> NewToken:
+        request = TokenRequest.parse({"name": name, "role": role, "project": project})
+        return NewToken.model_validate_json(self._connection.request("POST", self.path, json=dict(request)).content)

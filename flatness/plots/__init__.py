@@ -1,0 +1,1 @@
+"""Plots of every kind of result, on matplotlib."""

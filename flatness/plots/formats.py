@@ -1,0 +1,11 @@
+"""Which image format a path asks for. A command checks this before its work, without importing matplotlib."""
+
+from pathlib import Path
+
+from flatness.errors import FlatnessError
+
+
+def plot_format(path: Path) -> str:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise FlatnessError("invalid_request", f"A plot is a .png or an .svg file, and {path.name!r} is neither.")
+    return path.suffix.lower()[1:]

@@ -1,0 +1,1 @@
+"""What the server, the worker and the commands that start them have in common."""

@@ -1,0 +1,84 @@
+"""`python -m worker`, set by FLATNESS_* variables. `flatness worker` and `flatness serve` start it."""
+
+import itertools
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import threading
+import time
+
+from celery import signals
+
+from flatness.client.connection import PASSING_TROUBLE, Connection
+from flatness.confinement.process import die_with_parent, obstacle
+from flatness.errors import FlatnessError, exiting_on_errors
+from flatness.schema.leases import WorkerInfo
+from flatness.service.broker import QUEUES, WAKE, celery_for
+from flatness.service.logs import configure_logs
+from flatness.service.settings import WorkerSettings
+from worker.cache import Cache
+from worker.jobs import JobLoop
+from worker.slot import Crash, Slot
+
+log = logging.getLogger("worker")
+
+
+def main() -> None:
+    settings = WorkerSettings.load()
+    configure_logs(settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until Celery takes over
+    if settings.parent:
+        die_with_parent(settings.parent, signal.SIGTERM)
+    unconfined = obstacle() if settings.confine else "FLATNESS_CONFINE is off"
+    if unconfined:
+        log.warning("This worker cannot confine its jobs, as %s. It will run only an admin's own uploads.", unconfined)
+    host = re.sub("[^A-Za-z0-9.-]", "-", socket.gethostname())[:100]
+    info = WorkerInfo(
+        name=f"{host}:{os.getpid()}:{secrets.token_hex(2)}", device=settings.device, confined=not unconfined
+    )
+    celery = celery_for(settings.broker.get_secret_value())
+    connection = Connection(settings.server, settings.token.get_secret_value(), retry_seconds=0)
+    cache = Cache(settings.cache_dir / "worker", settings.cache_bytes)
+    with cache.slot_folder() as folder:
+        slot = Slot(settings, folder, is_confined=info.confined)
+        try:
+            loop = JobLoop(info, connection, cache, slot)
+            _start(slot, loop, settings.device)
+            log.info("The worker is ready, on %s", info.device, extra={"worker": info.name})
+            threading.Thread(target=loop.keep_beating, name="heartbeat", daemon=True).start()
+            celery.task(name=WAKE)(lambda: loop.drain())
+            signals.worker_ready.connect(lambda **_: loop.drain(), weak=False)
+            signals.worker_shutting_down.connect(lambda **_: loop.stopping.set(), weak=False)
+            signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery then leaves the logs as they are
+            queues = list(QUEUES.values()) if info.device != "cpu" else [QUEUES["any"]]
+            without = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat"), True)
+            celery.Worker(
+                pool="solo", concurrency=1, queues=queues, quiet=True, redirect_stdouts=False, **without
+            ).start()
+        finally:
+            slot.close()
+
+
+def _start(slot: Slot, loop: JobLoop, device: str) -> None:
+    """A wrong device or token ends the worker now. A server that is not up yet is waited for."""
+    try:
+        slot.prepare()
+    except Crash as crash:
+        raise FlatnessError("worker_failed", f"This worker cannot run jobs on {device}. {crash}") from None
+    for attempt in itertools.count(1):
+        try:
+            return loop.beat()
+        except FlatnessError as error:
+            if error.status not in PASSING_TROUBLE:
+                raise
+            if attempt % 50 == 0:
+                log.warning("Waiting for the server: %s", error)
+        time.sleep(0.2)
+
+
+if __name__ == "__main__":
+    with exiting_on_errors():
+        main()

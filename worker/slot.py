@@ -1,0 +1,257 @@
+"""The worker's side of its children: one is always ready, and each is watched while it runs its job."""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from pydantic import ValidationError
+
+from flatness.confinement.process import bare_environment
+from flatness.errors import FlatnessError, out_of_memory
+from flatness.limits import OUTCOME_BYTES
+from flatness.schema.leases import Claim, Outcome
+from flatness.schema.results import OnProgress
+from flatness.service.settings import WorkerSettings
+from worker.messages import FILES, SCRATCH, Message
+
+PRINTED_BYTES = 16 * 2**20
+SCRATCH_BYTES = 2**30
+NICENESS = 5  # so that a server on the same cores still answers promptly
+START_SECONDS = 300
+
+
+class Crash(Exception):
+    """The child ended without a result."""
+
+
+class Slot:
+    """Use it from the main thread only: a child dies with the thread that started the template."""
+
+    def __init__(self, settings: WorkerSettings, folder: Path, *, is_confined: bool) -> None:
+        self._settings, self._folder, self._is_confined = settings, folder, is_confined
+        self.files, self._scratch = folder / FILES, folder / SCRATCH
+        self.files.mkdir()
+        self._scratch.mkdir()
+        self._template: subprocess.Popen[bytes] | None = None
+        self._child: _Child | None = None
+
+    def prepare(self) -> None:
+        """Have a child ready."""
+        if self._child is not None and self._child.is_alive():
+            return
+        self.clear()
+        if self._template is None or self._template.poll() is not None:
+            self._start_template()
+        try:
+            self._child = _Child(self._control)
+            deadline = time.monotonic() + START_SECONDS
+            while not any(self._child.messages(0.1)):
+                if time.monotonic() > deadline:
+                    raise Crash
+        except (Crash, OSError, ValueError):
+            raise Crash(f"The job's process could not start: {self._child and self._child.last_words()}") from None
+
+    def run(self, claim: Claim, on_progress: OnProgress, check_wanted: Callable[[], None]) -> Outcome:
+        """Raises `FlatnessError` if the job passes a limit. Call `clear` afterwards."""
+        self.prepare()
+        child, started = self._child, time.monotonic()
+        assert child is not None
+        heard = started
+        try:
+            child.send(claim)
+            while True:
+                for message in child.messages(0.1):
+                    if message.outcome:
+                        return _believable(message.outcome, claim)
+                    if message.progress:
+                        heard = time.monotonic()
+                        on_progress(message.progress)
+                check_wanted()
+                self._check_limits(child, time.monotonic() - started, time.monotonic() - heard)
+        except (Crash, BrokenPipeError):
+            words = child.last_words()
+            raise Crash(f"Its process {_ending(self._end_child())}. {words}".strip()) from None
+
+    def clear(self) -> None:
+        self._end_child()
+        # The folders themselves stay: the template's confinement names them.
+        for path in (*self.files.iterdir(), *self._scratch.iterdir()):
+            _remove(path)
+
+    def close(self) -> None:
+        self._end_child()
+        if self._template is not None:
+            self._template.kill()
+            self._template.wait()
+            self._control.close()
+            self._template = None
+
+    def _start_template(self) -> None:
+        self.close()
+        self._control, theirs = socket.socketpair()
+        settings = self._settings
+        arguments = (
+            os.getpid(),
+            theirs.fileno(),
+            self._folder,
+            settings.device,
+            int(self._is_confined),
+            settings.job_memory_bytes,
+        )
+        with theirs:
+            self._template = subprocess.Popen(
+                [sys.executable, "-P", "-m", "worker.template", *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd=self.files,
+                env=bare_environment(self._scratch),
+                process_group=0,  # Ctrl-C is for the worker, which then hands the job back
+            )
+        os.setpriority(os.PRIO_PROCESS, self._template.pid, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
+
+    def _end_child(self) -> int | None:
+        child, self._child = self._child, None
+        return child.end() if child else None
+
+    def _check_limits(self, child: "_Child", running: float, silent: float) -> None:
+        settings = self._settings
+        if running > settings.job_seconds:
+            raise FlatnessError(
+                "time_limit",
+                f"The job ran for over {settings.job_seconds:g} s, the worker's FLATNESS_JOB_SECONDS. Ask for less.",
+            )
+        if silent > settings.stall_seconds:
+            raise FlatnessError(
+                "time_limit",
+                f"One call of the model took over {settings.stall_seconds:g} s, the worker's FLATNESS_STALL_SECONDS. "
+                "It seems to loop for ever.",
+            )
+        if child.memory() > settings.job_memory_bytes:
+            raise out_of_memory()
+        if child.printed > PRINTED_BYTES or _bytes_under(self._scratch) > SCRATCH_BYTES:
+            raise _too_much_output()
+
+
+class _Child:
+    def __init__(self, control: socket.socket) -> None:
+        self._control, self._pending, self._tail, self.printed = control, bytearray(), b"", 0
+        (orders, self._orders), (self._reports, reports), (self._output, output) = os.pipe(), os.pipe(), os.pipe()
+        self._selector = selectors.DefaultSelector()
+        for pipe in (self._reports, self._output):
+            self._selector.register(pipe, selectors.EVENT_READ)
+        try:
+            socket.send_fds(control, [b"."], [orders, reports, output])
+            self._process = psutil.Process(int(control.recv(32)))
+        except (OSError, ValueError, psutil.Error):
+            self._close()
+            raise Crash from None
+        finally:
+            for pipe in (orders, reports, output):
+                os.close(pipe)
+
+    def is_alive(self) -> bool:
+        with suppress(psutil.Error):
+            return bool(self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE)
+        return False
+
+    def memory(self) -> int:
+        with suppress(psutil.Error):
+            return int(self._process.memory_info().rss)
+        return 0
+
+    def send(self, claim: Claim) -> None:
+        os.write(self._orders, claim.model_dump_json().encode() + b"\n")
+
+    def messages(self, timeout: float) -> Iterator[Message]:
+        for key, _ in self._selector.select(timeout):
+            data = os.read(key.fd, 2**20)
+            if key.fd == self._output:
+                self.printed, self._tail = self.printed + len(data), (self._tail + data)[-1000:]
+                if not data:
+                    self._selector.unregister(key.fd)
+                continue
+            if not data:
+                raise Crash
+            self._pending += data
+            if len(self._pending) > OUTCOME_BYTES:
+                raise _too_much_output()
+            if b"\n" in data:
+                *lines, self._pending = self._pending.split(b"\n")
+                yield from map(_parsed, lines)
+
+    def last_words(self) -> str:
+        with suppress(Crash, FlatnessError):
+            list(self.messages(0))
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        return f"Its last output was {lines[-1][-300:]!r}." if lines else ""
+
+    def end(self) -> int | None:
+        """Its exit status, unless the template has gone too."""
+        with suppress(psutil.Error):
+            self._process.kill()
+        self._close()
+        with suppress(OSError, ValueError):
+            self._control.sendall(b".")
+            return int(self._control.recv(32))
+        return None
+
+    def _close(self) -> None:
+        self._selector.close()
+        for pipe in (self._orders, self._reports, self._output):
+            os.close(pipe)
+
+
+def _parsed(line: bytearray) -> Message:
+    try:
+        return Message.model_validate_json(line)
+    except ValidationError:
+        raise _invalid_result() from None
+
+
+def _believable(outcome: Outcome, claim: Claim) -> Outcome:
+    results = [result for result in (outcome.measurement, outcome.landscape) if result]
+    if len(results) + bool(outcome.error) != 1 or any(result.settings != claim.task.settings for result in results):
+        raise _invalid_result()
+    return outcome.model_copy(update={"attempt": claim.attempt, "retry": False})
+
+
+def _invalid_result() -> FlatnessError:
+    return FlatnessError("invalid_result", "The job's process sent something that is not this job's result.")
+
+
+def _too_much_output() -> FlatnessError:
+    return FlatnessError("output_limit", "The model printed or wrote too much. Export it without that code.")
+
+
+def _ending(status: int | None) -> str:
+    if status is None or status >= 0:
+        return "ended without a result"
+    hint = ", as when the machine runs out of memory" if status == -signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def _bytes_under(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                total += max(os.lstat(Path(parent, name)).st_size, 2**16)  # many empty files count too
+    return total
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        path.chmod(0o700)
+        for inner in path.iterdir():
+            _remove(inner)
+        path.rmdir()
+    else:
+        path.unlink()
