@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 import flatness
@@ -19,7 +20,9 @@ from app.jobs import worker_routes as workers
 from app.operations import routes as operations
 from app.operations.caretaker import take_care
 from app.operations.metrics import RequestTimer, registry_for
-from app.pages.routes import add_pages
+from app.pages import routes as pages
+from app.pages import sessions
+from app.pages.rendering import FOLDER, error_page
 from app.services import Services
 from app.studies import routes as studies
 
@@ -43,8 +46,10 @@ def create_api(services: Services) -> FastAPI:
     api.state.services, api.state.registry = services, registry_for(services)
     for module in (checkpoints, datasets, jobs, checks, studies, tokens, workers, operations):
         api.include_router(module.router, responses=RESPONSES)
-    add_pages(api)
-    handle_errors(api)
+    api.include_router(sessions.router)
+    api.include_router(pages.router)
+    api.mount("/static", StaticFiles(directory=FOLDER / "static"))
+    handle_errors(api, error_page)
     api.add_middleware(Guard, tokens=services.tokens)
     api.add_middleware(RequestTimer, registry=api.state.registry)
     return api

@@ -22,7 +22,8 @@ class Stage(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         features = self.reduce(features).relu()
-        return (features + self.refine(features)).relu()
+        refined: Tensor = features + self.refine(features)
+        return refined.relu()
 
 
 class Network(nn.Module):

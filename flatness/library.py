@@ -98,7 +98,7 @@ def study(
     asked, decoding = settings_in(Settings, options), decoding_in(options)
     test = open_split(data, decoding)
     train = None if train_data is None else open_split(train_data, decoding.changed(split="train"))
-    parts = plan_parts(asked, len(test), train and len(train), usual_epsilon_of(data))
+    parts = plan_parts(asked, len(test), len(train) if train else None, usual_epsilon_of(data))
     entries, losses = [], {}
     for name, model in models.items():
         entries.append(StudiedCheckpoint(name=name, labels=labels_in(name) | (labels or {}).get(name, {})))

@@ -86,7 +86,7 @@ def correlation(first: ArrayLike, second: ArrayLike, *, of_ranks: bool = False) 
         return None
     if of_ranks:
         pairs = np.sign(pairs[:, :, None] - pairs[:, None, :]).sum(2)
-    value = float(np.corrcoef(pairs)[0, 1])
+    value = float(np.asarray(np.corrcoef(pairs))[0, 1])
     # A perfect order of a few points does not make the interval a point: start from one swap of neighbours.
     count = pairs.shape[1]
     nearest = 1 - 12 / (count**3 - count) if of_ranks else 1 - 1e-12

@@ -101,7 +101,8 @@ def notes(result: Result | Landscape) -> Iterator[str]:
     average = getattr(result, "average_flatness", None)
     if average:
         missed = " The target was not reached within `max_sweeps`." if average.reached_target is False else ""
-        yield f"The average case has a Monte Carlo error of {average.monte_carlo_error:.2g}, from {average.draws} draws.{missed}"
+        error = average.monte_carlo_error
+        yield f"The average case has a Monte Carlo error of {error:.2g}, from {average.draws} draws.{missed}"
     passes, seconds = result.cost.gradient_passes_per_example, result.cost.seconds
     yield f"{passes:.0f} gradient passes an example took {seconds:.1f} s on {result.provenance.device}."
 
@@ -181,7 +182,8 @@ def study_tables(study: StudyResult) -> Iterator[Table]:
 def study_sentence(study: StudyResult) -> str:
     if study.best is None:
         return "No checkpoint has been measured."
-    chosen = f"Stop early at {study.best}: it has the lowest robust loss on {study.best_chosen_on.replace('_', '-')} examples."
+    examples = study.best_chosen_on.replace("_", "-")
+    chosen = f"Stop early at {study.best}: it has the lowest robust loss on {examples} examples."
     overfitting = with_interval("robust_loss", study.last_minus_best)
     return (
         chosen

@@ -9,8 +9,10 @@ import signal
 import socket
 import threading
 import time
+import warnings
 
-from celery import signals
+from celery import Celery, signals
+from celery.exceptions import SecurityWarning
 
 from flatness.client.connection import PASSING_TROUBLE, Connection
 from flatness.confinement.process import die_with_parent, obstacle
@@ -49,17 +51,25 @@ def main() -> None:
             _start(slot, loop, settings.device)
             log.info("The worker is ready, on %s", info.device, extra={"worker": info.name})
             threading.Thread(target=loop.keep_beating, name="heartbeat", daemon=True).start()
-            celery.task(name=WAKE)(lambda: loop.drain())
-            signals.worker_ready.connect(lambda **_: loop.drain(), weak=False)
-            signals.worker_shutting_down.connect(lambda **_: loop.stopping.set(), weak=False)
-            signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery then leaves the logs as they are
-            queues = list(QUEUES.values()) if info.device != "cpu" else [QUEUES["any"]]
-            without = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat"), True)
-            celery.Worker(
-                pool="solo", concurrency=1, queues=queues, quiet=True, redirect_stdouts=False, **without
-            ).start()
+            _consume(celery, loop, info.device)
         finally:
             slot.close()
+
+
+def _consume(celery: Celery, loop: JobLoop, device: str) -> None:
+    """Until a signal comes. The solo pool runs tasks in this thread, so that a signal reaches a running job."""
+
+    def wake(**_: object) -> None:
+        loop.drain()
+
+    warnings.filterwarnings("ignore", category=SecurityWarning)  # about root: no task takes data, and jobs are confined
+    celery.task(name=WAKE)(wake)
+    signals.worker_ready.connect(wake, weak=False)
+    signals.worker_shutting_down.connect(lambda **_: loop.stopping.set(), weak=False)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # Celery then leaves the logs as they are
+    queues = list(QUEUES.values()) if device != "cpu" else [QUEUES["any"]]
+    without = dict.fromkeys(("without_gossip", "without_mingle", "without_heartbeat"), True)
+    celery.Worker(pool="solo", concurrency=1, queues=queues, quiet=True, redirect_stdouts=False, **without).start()
 
 
 def _start(slot: Slot, loop: JobLoop, device: str) -> None:
@@ -70,7 +80,8 @@ def _start(slot: Slot, loop: JobLoop, device: str) -> None:
         raise FlatnessError("worker_failed", f"This worker cannot run jobs on {device}. {crash}") from None
     for attempt in itertools.count(1):
         try:
-            return loop.beat()
+            loop.beat()
+            break
         except FlatnessError as error:
             if error.status not in PASSING_TROUBLE:
                 raise

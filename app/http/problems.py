@@ -2,10 +2,11 @@
 
 import errno
 import logging
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from sqlalchemy.exc import InterfaceError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
@@ -29,9 +30,13 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 log = logging.getLogger(__name__)
 
 
-def handle_errors(api: FastAPI) -> None:
-    async def handle(request: Request, error: Exception) -> JSONResponse:
-        response = problem_response(as_answer(error))
+def handle_errors(api: FastAPI, error_page: Callable[[Request, FlatnessError], Response]) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        answer = as_answer(error)
+        is_page = not request.url.path.startswith(("/v1", "/metrics", "/readyz"))
+        if is_page and (answer.status == 401 or "text/html" in request.headers.get("accept", "")):
+            return error_page(request, answer)
+        response = problem_response(answer)
         if response.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
             response.headers["Allow"] = ", ".join(_allowed_methods(request))
         return response

@@ -90,7 +90,7 @@ class Queue:
 
     def end(self, session: Session, job: JobRow, status: Status, error: Problem | None = None) -> None:
         job.status, job.finished, job.lease_ends = status, now(), None
-        job.error = error and error.model_dump()
+        job.error = error.model_dump() if error else None
         if status == "succeeded":
             job.progress = {"stage": "done", "fraction": 1, "seconds_left": 0}
         else:

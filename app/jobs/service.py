@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import delete
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from app.datasets.service import Datasets
@@ -13,7 +13,7 @@ from app.storage.queries import Paging, find, in_use, of_project, page_of
 from app.storage.tables import DetailRow, JobRow
 from flatness.errors import FlatnessError, Problem, cancelled
 from flatness.schema.datasets import usual_epsilon
-from flatness.schema.results import Measurement, Progress
+from flatness.schema.results import Measurement, Picture, Progress
 from flatness.schema.service import UNFINISHED, Job, JobRequest, LandscapeRequest, Page, Status
 from flatness.schema.settings import LandscapeSettings, Settings
 
@@ -37,6 +37,10 @@ class Jobs:
     def measurement(self, project: str, identifier: str) -> Measurement:
         with self._database.read() as session:
             return measurement_of(session, find(session, JobRow, project, identifier))
+
+    def pictures(self, job: Job) -> Sequence[Picture]:
+        with self._database.read() as session:
+            return [Picture(**each) for each in session.scalar(select(DetailRow.pictures).filter_by(id=job.id)) or ()]
 
     def list(
         self, project: str, paging: Paging, status: Status | None = None, checkpoint: str | None = None

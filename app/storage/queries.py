@@ -12,7 +12,8 @@ from app.storage.tables import Owned
 from flatness.errors import FlatnessError
 from flatness.schema.service import Page
 
-AnyRow, Item = TypeVar("AnyRow", bound=Owned), TypeVar("Item")
+AnyRow = TypeVar("AnyRow", bound=Owned)
+Item = TypeVar("Item")
 
 
 class Paging(NamedTuple):

@@ -126,5 +126,5 @@ def _by_filter(direction: Tensor, weights: Tensor) -> Tensor:
     direction, weights = (
         tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1) for tensor in (direction, weights)
     )
-    norms = direction.norm(dim=1, keepdim=True)
-    return direction * (weights.norm(dim=1, keepdim=True) / norms).where(norms > 1e-30, 0)
+    norms: Tensor = direction.norm(dim=1, keepdim=True)
+    return direction * torch.where(norms > 1e-30, weights.norm(dim=1, keepdim=True) / norms, 0)

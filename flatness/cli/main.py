@@ -34,6 +34,7 @@ def _main(version: Annotated[bool, Option("--version", callback=_print_version, 
 def _read_variables(command: Any) -> None:
     for parameter in command.params:
         if parameter.param_type_name == "option" and parameter.name not in ("version", "replace"):
+            parameter.show_envvar = False
             parameter.envvar = f"FLATNESS_{parameter.opts[0].lstrip('-').replace('-', '_').upper()}"
     for inner in getattr(command, "commands", {}).values():
         _read_variables(inner)
@@ -50,5 +51,5 @@ def main() -> None:
                 raise
             if not error.format_message():  # the help has been shown
                 sys.exit(2)
-            raise FlatnessError("invalid_request", f"{error.format_message()} See --help.") from None
+            raise FlatnessError("invalid_request", f"{error.format_message().rstrip('.')}. See --help.") from None
     sys.exit(status or 0)

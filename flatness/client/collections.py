@@ -36,7 +36,8 @@ from flatness.schema.service import (
 )
 from flatness.schema.studies import Labels
 
-Item, AnyWork = TypeVar("Item", bound=BaseModel), TypeVar("AnyWork", bound=Work)
+Item = TypeVar("Item", bound=BaseModel)
+AnyWork = TypeVar("AnyWork", bound=Work)
 File = str | os.PathLike[str]
 
 

@@ -52,11 +52,11 @@ class Connection:
 
     def download(self, path: str, target: Path, on_block: Callable[[], None], **params: Any) -> None:
         def fetch() -> None:
-            with self._http.stream("GET", path, params=params, headers=self._authorization(), timeout=30) as response:
-                with target.open("wb") as file:
-                    for block in self._checked(response).iter_bytes(2**20):
-                        file.write(block)
-                        on_block()
+            stream = self._http.stream("GET", path, params=params, headers=self._authorization(), timeout=30)
+            with stream as response, target.open("wb") as file:
+                for block in self._checked(response).iter_bytes(2**20):
+                    file.write(block)
+                    on_block()
 
         self._retried(fetch)
 

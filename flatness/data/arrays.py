@@ -74,7 +74,7 @@ def _pixels(images: Array) -> Array:
         scaled = images[start : start + 64].astype(np.float32) * 255
         levels[start : start + 64] = np.rint(scaled)
         if np.abs(scaled - levels[start : start + 64]).max() > tolerance:
-            return np.clip(images, 0, 1, dtype=np.float32)
+            return np.asarray(images.clip(0, 1), np.float32)
     return levels
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from flatness import limits
 from flatness.data.arrays import check_size
@@ -26,7 +26,9 @@ def decode_images(files: Iterable[tuple[str, bytes]], count: int, decoding: Deco
     remaining = iter(files)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool, warnings.catch_warnings(action="ignore"):
         while chunk := list(islice(remaining, 64)):
-            for (name, _), pixels in zip(chunk, pool.map(lambda file: _decode(*file, decoding), chunk), strict=True):
+            for (name, _), pixels in zip(
+                chunk, pool.map(lambda file: _decode(file[0], file[1], decoding), chunk), strict=True
+            ):
                 if not filled:
                     check_size(count, pixels.shape)
                     images, first_name = np.empty((count, *pixels.shape), np.uint8), name
@@ -56,11 +58,15 @@ def _decode(name: str, content: bytes, decoding: Decoding) -> Array:
             "dataset_too_large", f"{name!r} has over {limits.PHOTOGRAPH_PIXELS} pixels. Scale it down.", 413
         ) from None
     except (OSError, ValueError, SyntaxError) as error:
-        reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise FlatnessError("invalid_images", f"Cannot decode {name!r}: {reason}. Replace or remove it.") from None
     if decoding.channels == 1:
         image = image.convert("L")
-    return np.atleast_3d(_fitted(name, image, decoding)).transpose(2, 0, 1)
+    return _pixels(_fitted(name, image, decoding))
+
+
+def _pixels(image: Image.Image) -> Array:
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def _fitted(name: str, image: Image.Image, decoding: Decoding) -> Image.Image:
@@ -87,7 +93,7 @@ def refitted(images: Array, decoding: Decoding) -> Array:
 
     def refit(pixels: Array) -> Array:
         image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)).convert(mode)
-        return np.atleast_3d(_fitted("the images", image, decoding)).transpose(2, 0, 1)
+        return _pixels(_fitted("the images", image, decoding))
 
     check_size(len(images), refit(images[0]).shape)
     return np.stack([refit(pixels) for pixels in images])

@@ -64,8 +64,8 @@ def _difference(
         estimate = mean.estimate(confidence) if is_same else paired_share(ours, theirs, confidence)
     else:
         allowed = max(allowed, ROUNDING * baseline.robust_loss.value)
-        draws = (each.per_example.average_flatness_by_draw or [] for each in (candidate, baseline))
-        mean = _mean(figure, ours - theirs, np.subtract(*draws), candidate)
+        our_draws, their_draws = (each.per_example.average_flatness_by_draw or [] for each in (candidate, baseline))
+        mean = _mean(figure, ours - theirs, np.subtract(our_draws, their_draws), candidate)
         estimate = mean.estimate(confidence)
     return Finding(
         figure=figure,

@@ -32,20 +32,24 @@ class Lowered:
                 values[node] = node.meta["constant"].detach()
             elif node.op == "call_function" and not _is_folded(node):
                 values[node] = self._evaluate(node, values)
-        logits: Tensor = values[self.graph.output_node().args[0]]  # type: ignore[index]
+        logits: Tensor = values[self.graph.output_node().args[0]]
         return logits.float()
 
     def _evaluate(self, node: Node, values: dict[Any, Any]) -> Any:
         if _is_fixed_batch_norm(node):
             return (self._batch_norm(node, values),)
         operator: Any = node.target
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        args, kwargs = _looked_up((node.args, node.kwargs), values)
         if operator in PRODUCTS:
             return self._product(operator, args, kwargs)
         if is_step(node):
             return _straight_through(operator, args, kwargs)
-        if operator is aten.select.int and args[1] % args[0].ndim == 0 and len(args[0]) <= len(node.args[0].users):
-            # Queries, keys and values: one `unbind` has one `stack` as its gradient, where each `select` fills and adds.
+        if (
+            operator is aten.select.int
+            and args[1] % args[0].ndim == 0
+            and len(args[0]) <= len(node.all_input_nodes[0].users)
+        ):
+            # Queries, keys and values. The gradient of `unbind` is one `stack`; that of each `select` fills and adds.
             return values.setdefault((node.args[0], "rows"), args[0].unbind())[args[2]]
         if self.channels_last:
             args = _laid_out(node, args)
@@ -67,14 +71,14 @@ class Lowered:
     def _batch_norm(self, node: Node, values: dict[Any, Any]) -> Tensor:
         """Fixed statistics make it a scale and a shift. The layer before takes both, after ν has been added to it."""
         source: Any = node.args[0]
-        gain, offset, mean, variance = map_arg(node.args[1:5], values.__getitem__)
+        gain, offset, mean, variance = _looked_up(node.args[1:5], values)
         scale = (1 if gain is None else gain) / (variance + node.args[-1]).sqrt()
         shift = (0 if offset is None else offset) - mean * scale
         if not _is_folded(source):
             features = values[source]
             scale, shift = (factor.to(features.dtype).view(-1, *[1] * (features.ndim - 2)) for factor in (scale, shift))
             return torch.addcmul(shift, features, scale)
-        args = map_arg(source.args, values.__getitem__)
+        args = _looked_up(source.args, values)
         if source.target is aten.convolution.default:
             features, weight, bias, *geometry = args
             weight = weight * scale.view(-1, *[1] * (weight.ndim - 1))
@@ -95,10 +99,10 @@ def _laid_out(node: Node, args: Any) -> Any:
         features = features.view_as(features)
         features.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
         return (features, *args[1:])
-    if node.target in (aten.sub.Tensor, aten.div.Tensor, aten.mul.Tensor) and torch.is_tensor(args[1]):
+    is_scaling = node.target in (aten.sub.Tensor, aten.div.Tensor, aten.mul.Tensor) and torch.is_tensor(args[1])
+    if is_scaling and 1 < features.shape[1] <= 4 and args[1].numel() == features.shape[1] and args[1].ndim > 2:
         # A mean or std per colour would make the innermost loop three numbers long.
-        if features.shape[1] <= 4 and args[1].numel() == features.shape[1] > 1 and args[1].ndim > 2:
-            return features, args[1].expand(1, *features.shape[1:]).contiguous(memory_format=torch.channels_last)
+        return features, args[1].expand(1, *features.shape[1:]).contiguous(memory_format=torch.channels_last)
     return args
 
 
@@ -134,6 +138,10 @@ def _is_folded(node: Node) -> bool:
     if len(node.users) != 1 or node.kwargs or not _is_fixed_batch_norm(next(iter(node.users))):
         return False
     return node.target is aten.addmm.default or (node.target is aten.convolution.default and not node.args[6])
+
+
+def _looked_up(arguments: Any, values: dict[Any, Any]) -> Any:
+    return map_arg(arguments, values.__getitem__)
 
 
 def _has_type(value: Any, dtype: torch.dtype) -> bool:

@@ -15,9 +15,20 @@ _C: Any = torch._C
 
 # TorchScript has these as their numbers in the C++ enumerations.
 NUMBERS: dict[object, int] = {
-    torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4,
-    torch.float32: 6, torch.float64: 7, torch.complex64: 9, torch.bool: 11, torch.bfloat16: 15,
-    torch.contiguous_format: 0, torch.preserve_format: 1, torch.channels_last: 2, torch.strided: 0,
+    torch.uint8: 0,
+    torch.int8: 1,
+    torch.int16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.float32: 6,
+    torch.float64: 7,
+    torch.complex64: 9,
+    torch.bool: 11,
+    torch.bfloat16: 15,
+    torch.contiguous_format: 0,
+    torch.preserve_format: 1,
+    torch.channels_last: 2,
+    torch.strided: 0,
 }
 
 

@@ -18,7 +18,7 @@ mkldnn = torch.ops.mkldnn
 def use_onednn(graph: Graph) -> None:
     separate_input_gradients(graph)
     for node in list(graph.nodes):
-        if node.target is aten.convolution.default and len(node.args[1].meta["like"].shape) == 4:  # type: ignore[union-attr]
+        if node.target is aten.convolution.default and node.meta["like"].ndim == 4:
             (_transposed_convolution if node.args[6] else _convolution)(graph, node)
         elif node.target in (aten.mm.default, aten.addmm.default) and not node.kwargs:
             _linear(graph, node)
@@ -51,7 +51,7 @@ def _convolution(graph: Graph, node: Node) -> None:
     others = [other for other in addition.all_input_nodes if other is not node] if addition else []
     if addition and others and _same_form(others[0], node):
         relu = _only_user(addition, aten.relu.default)
-        tail = ("add", None, "relu" if relu else None, [], None)
+        tail: Any = ("add", None, "relu" if relu else None, [], None)
         operator = mkldnn._convolution_pointwise.binary
         _replace(graph, relu or addition, operator, features, others[0], packed, bias, *geometry, *tail)
         addition.args = ()

@@ -44,7 +44,7 @@ def _input_gradient(graph: Graph, args: Any, like: Tensor) -> Node:
     if stride == [1, 1] and min(margins) >= 0:
 
         def mirrored(weight: Tensor) -> Tensor:
-            swapped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+            swapped: Tensor = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
             return swapped.flip(2, 3).contiguous(memory_format=torch.channels_last)
 
         geometry = (stride, margins, dilation, False, [0, 0], groups)

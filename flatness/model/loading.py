@@ -92,8 +92,8 @@ def _hash_of_tensors(module: nn.Module) -> str:
 
 def _retarget(part: torch.jit.ScriptModule, device: torch.device) -> None:
     """Tracing writes the device of that day into the code."""
-    for method in part._c._method_names():  # type: ignore[operator]
-        for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):  # type: ignore[operator]
+    for method in part._c._method_names():
+        for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
             if node.output().type().kind() == "DeviceObjType":
                 node.s_("value", str(device))
 

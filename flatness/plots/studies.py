@@ -61,12 +61,9 @@ def _through_training(study: StudyResult, measured: list[StudiedCheckpoint], fig
 
 def _correlation(measured: list[StudiedCheckpoint], correlation: Correlation, axes: Axes) -> None:
     for entry in measured:
-        flatness = flatness_of(entry.test, correlation.measure)
-        other = (
-            entry.robust_loss_gap_interval
-            if correlation.against == "robust_loss_gap"
-            else entry.test.robust_loss
-        )
+        flatness, other = flatness_of(entry.test, correlation.measure), entry.robust_loss_gap_interval
+        if entry.test and correlation.against == "robust_loss":
+            other = entry.test.robust_loss
         if flatness and other:
             whiskers(axes, [other.value], [flatness], color="C0")
             axes.vlines(flatness.value, other.low, other.high, color="C0", alpha=0.5)

@@ -22,7 +22,8 @@ from flatness.runner.engines import AsUploaded, Compiled, Forward, Pass, Want
 from flatness.runner.goal import Goal
 from flatness.runner.plan import Plan
 
-Item, Value = TypeVar("Item"), TypeVar("Value")
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 log = logging.getLogger(__name__)
 

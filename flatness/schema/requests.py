@@ -11,7 +11,7 @@ from flatness.errors import FlatnessError, nearest
 class Request(BaseModel):
     """Something that a user typed. An unknown field is refused with the nearest name."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

@@ -106,7 +106,7 @@ class Options(Request):
         Annotated[Normalization, BeforeValidator(read_normalization, json_schema_input_type=Normalization | str)] | None
     ) = Field(
         None,
-        description="For a model that expects normalised images: a preset such as imagenet, or mean and std (as text, MEAN/STD).",
+        description="If the model expects normalised images: a preset such as imagenet, or MEAN/STD.",
     )
     output: Annotated[str, Field(max_length=100, coerce_numbers_to_str=True)] | None = Field(
         None, description="The key or position of the class scores, where several outputs could be them."

@@ -115,9 +115,9 @@ FAST = Schedule(
     AverageSchedule(decaying(1.8, 0.25, 7), sweeps=1, controls=2),
     WorstSchedule(
         decaying(1.8, 0.15, 7),
-        further=decaying(0.8, 0.15, 4),
+        further=decaying(1.2, 0.2, 4),
         most_further=6,
-        tolerance=0.05,
+        tolerance=0.035,
         memory=0.25,
         from_reference=decaying(0.5, 0.2, 2),
     ),
@@ -162,7 +162,9 @@ def likely_passes(settings: Settings | LandscapeSettings) -> float:
     """Gradient passes per example, roughly, as far as they can be told without the model."""
     if isinstance(settings, LandscapeSettings):
         points = settings.points or 3
-        return settings.directions * points ** (1 + settings.surface) * (following(points // 2).passes + 0.5)
+        return (
+            settings.directions * points * (points if settings.surface else 1) * (following(points // 2).passes + 0.5)
+        )
     schedule = schedule_of(settings)
     more = max(settings.max_sweeps / schedule.average.sweeps, 1) if settings.monte_carlo_error else 1
     return (

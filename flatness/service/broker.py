@@ -17,7 +17,7 @@ def celery_for(url: str) -> Celery:
     if url.startswith(EMBEDDED):
         folder = Path(url.removeprefix(EMBEDDED))
         (folder / "messages").mkdir(parents=True, exist_ok=True)
-        url, messages = EMBEDDED, str(folder / "messages")
+        url, messages = f"{EMBEDDED}localhost", str(folder / "messages")
         options = {"data_folder_in": messages, "data_folder_out": messages, "control_folder": str(folder / "control")}
         options["polling_interval"] = 0.05
     elif not url.startswith(("redis://", "rediss://", "redis+socket://")):

@@ -11,7 +11,7 @@ from flatness.schema.studies import StudiedCheckpoint, StudyResult
 def study_csv(study: StudyResult) -> str:
     rows = [_row(entry, entry.name == study.best) for entry in study.checkpoints]
     file = io.StringIO()
-    writer = csv.DictWriter(file, list({column: None for row in [{"name": ""}, *rows] for column in row}))
+    writer = csv.DictWriter(file, list(dict.fromkeys(["name", *(column for row in rows for column in row)])))
     writer.writeheader()
     writer.writerows({column: _inert(cell) for column, cell in row.items()} for row in rows)
     return file.getvalue()
