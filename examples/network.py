@@ -1,7 +1,9 @@
 """The example classifier: a small residual network for 28×28 grey images in [0, 1]."""
 
+import warnings
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -48,3 +50,13 @@ def trained(epoch: int) -> Network:
     network = Network()
     network.load_state_dict(load_file(weights_file(epoch)))
     return network.eval()
+
+
+def export(epoch: int, folder: Path) -> Path:
+    """Write that network as TorchScript, as a user would for an upload."""
+    path = folder / f"epoch-{epoch:03}.pt"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+            torch.jit.script(trained(epoch)).save(path)
+    return path

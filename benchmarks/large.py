@@ -1,0 +1,159 @@
+"""Large models and large samples: speed, the share of the machine's peak, and growth in time and memory.
+
+It needs timm, which `pip install ".[rivals]"` brings. Its images are crops of a photograph, model-labelled.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import flatness
+from benchmarks.cases import TEST_DATA, Case, heading, row, save_scripted, timed
+from benchmarks.speed import compared, protocol_on
+from examples.network import export
+from flatness.data.sources import open_for
+from flatness.measures.experiment import Experiment, conduct
+from flatness.runner.plan import forward_operations
+from flatness.schema.settings import Settings
+
+
+class Normalise(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (images - 0.45) / 0.225
+
+
+def photographs(count: int, side: int) -> torch.Tensor:
+    """Random crops of matplotlib's sample photograph."""
+    from matplotlib.cbook import get_sample_data
+    from PIL import Image
+
+    photograph, generator = (
+        Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))),
+        np.random.default_rng(0),
+    )
+    boxes = [(left, top, left + 256, top + 256) for left, top in generator.integers(0, 256, (count, 2)).tolist()]
+    return torch.from_numpy(np.stack([np.asarray(photograph.crop(box).resize((side, side))) for box in boxes])).permute(
+        0, 3, 1, 2
+    )
+
+
+def resnet18(side: int, examples: int, folder: Path) -> Case:
+    """At 32×32 the paper's, untrained but with its batch norms fitted to the images. At 224×224 timm's, trained."""
+    import timm
+
+    torch.manual_seed(0)
+    pixels = photographs(examples, side)
+    if side == 32:
+        network = timm.create_model("resnet18", num_classes=10, zero_init_last=False)
+        network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+    else:
+        network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    model = nn.Sequential(Normalise(), network)
+    with torch.no_grad():
+        for _ in range(40 if side == 32 else 0):
+            model(pixels[:32] / 255)
+        labels = torch.cat([model.eval()(batch / 255).argmax(1) for batch in pixels.split(32)])
+    np.savez(data := folder / f"{side}-{examples}.npz", x=pixels, y=labels)
+    epsilon = (8 if side == 32 else 1) / 255
+    return Case(f"ResNet-18, {side}×{side}", save_scripted(model, folder / f"{side}.pt"), data, epsilon, examples)
+
+
+def peak_operations_per_second() -> float:
+    """The best of the two libraries that PyTorch multiplies float32 matrices with."""
+    matrix = torch.randn(1024, 1024)
+    products = (
+        lambda: matrix @ matrix,
+        lambda: torch.ops.mkldnn._linear_pointwise(matrix, matrix, None, "none", [], ""),
+    )
+    return 2 * 1024**3 / min(timed(product)[1] for product in products for _ in range(50))
+
+
+def pass_operations_per_second(case: Case) -> float:
+    def work(experiment: Experiment) -> float:
+        problem, runner = experiment.problem, experiment.problem.runner
+        model = runner.at(runner.weights)
+
+        def sweep() -> None:
+            list(problem.batches(lambda rows: model.gradients(problem.images(rows), problem.goal(rows))))
+
+        # A gradient pass costs two forward passes, and the outline has two examples.
+        return forward_operations(runner.classifier.outline) * len(problem) / min(timed(sweep)[1] for _ in range(4))
+
+    split, settings = open_for(case.data, Settings, case.options | {"precision": "float32"})
+    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+
+
+def speed(folder: Path) -> None:
+    heading(
+        "Model",
+        "Examples",
+        "Protocol, s",
+        "float32, s",
+        "Speed ×",
+        "auto, s",
+        "Speed ×",
+        "Share of peak",
+        "Robust loss ×",
+        "Worst case ×",
+    )
+    for case in (resnet18(32, 64, folder), resnet18(224, 32, folder)):
+        values, baseline = protocol_on(case, None, "cpu", repeats=1)
+        runs = [
+            timed(flatness.measure, case.checkpoint, case.data, precision=p, **case.options)
+            for p in ("float32", "auto")
+        ]
+        timings = [cell for _, seconds in runs for cell in (f"{seconds:.1f}", f"{baseline / seconds:.1f}")]
+        share = pass_operations_per_second(case) / peak_operations_per_second()
+        row(
+            [case.name, case.examples, f"{baseline:.0f}", *timings, f"{share:.0%}", *compared(runs[0][0], values)[:3:2]]
+        )
+
+
+def growth(cases: list[Case]) -> None:
+    heading("Model", "Examples", "Seconds", "Peak memory, MiB")
+    for case in cases:
+        options = [f"--{name}={value}" for name, value in case.options.items()]
+        command = [
+            sys.executable,
+            "-m",
+            "flatness",
+            "measure",
+            str(case.checkpoint),
+            f"--dataset={case.data}",
+            "--json",
+        ]
+        with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            assert process.stdout
+            seconds = json.load(process.stdout)["cost"]["seconds"]
+            row([case.name, case.examples, f"{seconds:.1f}", os.wait4(process.pid, 0)[2].ru_maxrss // 1024])
+
+
+def examples(folder: Path) -> None:
+    arrays = np.load(TEST_DATA)
+    np.savez(data := folder / "repeated.npz", x=np.tile(arrays["x"], (5, 1, 1, 1)), y=np.tile(arrays["y"], 5))
+    growth([Case("example", export(100, folder), data, 0.1, count) for count in (1000, 10_000)])
+
+
+def imagenet(folder: Path) -> None:
+    growth([resnet18(224, 1000, folder)])
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (speed, examples, imagenet)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        parts[parser.parse_args().part](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""Beside other libraries. They come with `pip install ".[rivals]"` and `pip install --no-deps torchattacks`."""
+
+import statistics
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.functional import cross_entropy
+
+import flatness
+from benchmarks.cases import Case, cases_of, heading, parser_with_cases, row, timed
+from benchmarks.protocol import BATCH, STEPS, Protocol, load
+from flatness.analyses.hessian import LARGEST_RESIDUAL, lanczos
+from flatness.data.sources import open_for
+from flatness.measures.experiment import Experiment, conduct
+from flatness.schema.settings import Settings
+
+STEP = 0.007 / (8 / 255)
+
+
+def loaded(case: Case, examples: int | None = None) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+    return load(str(case.checkpoint), str(case.data), examples or case.examples)
+
+
+def attacks(cases: list[Case]) -> None:
+    """One run of PGD-20 each, which is a tenth of what the protocol spends on robust loss."""
+    import foolbox
+    import torchattacks
+
+    heading("Case", *(f"{name}: {what}" for name in ("flatness", "torchattacks", "Foolbox") for what in ("s", "loss")))
+    for case in cases:
+        model, images, labels = loaded(case)
+        theirs = torchattacks.PGD(model, eps=case.epsilon, alpha=STEP * case.epsilon, steps=STEPS)
+        attack, wrapped = foolbox.attacks.LinfPGD(rel_stepsize=STEP, steps=STEPS), foolbox.PyTorchModel(model, (0, 1))
+        result, seconds = timed(flatness.measure, case.checkpoint, case.data, measures="robust_loss", **case.options)
+        cells = [case.name, f"{seconds:.1f}", f"{result.robust_loss.value:.3f}"]
+        batches = images.split(BATCH), labels.split(BATCH)
+        for run in (theirs, partial(attack.run, wrapped, epsilon=case.epsilon)):
+            points, seconds = timed(lambda run: [*map(run, *batches)], run)
+            with torch.no_grad():
+                cells += [
+                    f"{seconds:.1f}",
+                    f"{cross_entropy(torch.cat([model(batch) for batch in points]), labels):.3f}",
+                ]
+        row(cells)
+
+
+def autoattack(cases: list[Case]) -> None:
+    from pyautoattack import AutoAttack
+
+    heading("Case", "thorough: error", "AutoAttack: error", "Verified bound", "thorough: s", "AutoAttack: s", "Speed ×")
+    for case in cases:
+        model, images, labels = loaded(case)
+        suite = AutoAttack(model, eps=case.epsilon, norm="Linf", version="standard", seed=0)
+        (_, predictions), theirs = timed(suite.run_standard_evaluation, images, labels)
+        options = {"preset": "thorough", "measures": "robust_loss", **case.options}
+        result, ours = timed(flatness.measure, case.checkpoint, case.data, **options)
+        errors = (
+            result.robust_error.value,
+            float((predictions != labels).float().mean()),
+            case.known.get("verified_error"),
+        )
+        row(
+            [
+                case.name,
+                *(f"{e:.1%}" if e else "–" for e in errors),
+                f"{ours:.1f}",
+                f"{theirs:.1f}",
+                f"{theirs / ours:.1f}",
+            ]
+        )
+
+
+def largest_eigenvalue(case: Case, residual: float) -> float:
+    def work(experiment: Experiment) -> float:
+        return next(r.largest for r in lanczos(experiment.problem) if r.largest_residual <= residual * abs(r.largest))
+
+    split, settings = open_for(case.data, Settings, case.options)
+    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+
+
+def hessian(cases: list[Case]) -> None:
+    """Errors are against Lanczos run to a residual of 1e-4. Our time includes loading and probing the model."""
+    import pyhessian
+
+    heading("Case", "flatness: s", "flatness: error", "PyHessian: s", "PyHessian: error")
+    for case in cases:
+        model, images, labels = loaded(case)
+        moved = {*map(id, Protocol(model, images, labels, 0).weights)}
+        for parameter in model.parameters():
+            parameter.requires_grad_(id(parameter) in moved).grad = None
+        torch.manual_seed(0)
+        theirs, setting_up = timed(pyhessian.hessian, model, cross_entropy, data=(images, labels), cuda=False)
+        (found, _), seconds = timed(theirs.eigenvalues)
+        exact, (ours, our_seconds) = largest_eigenvalue(case, 1e-4), timed(largest_eigenvalue, case, LARGEST_RESIDUAL)
+        errors = [f"{abs(value / exact - 1):.3%}" for value in (ours, found[0])]
+        row([case.name, f"{our_seconds:.1f}", errors[0], f"{setting_up + seconds:.1f}", errors[1]])
+
+
+def landscape(cases: list[Case]) -> None:
+    """Ten directions of 51 points. PGD-20 from scratch is timed at every tenth point of two of them."""
+    heading("Case", "flatness: s", "PGD-20 at each point: s", "Speed ×", "Loss ×: lowest", "Loss ×: mean")
+    for case in cases:
+        options = case.options | {"examples": 128}
+        _, ours = timed(flatness.landscape, case.checkpoint, case.data, **options)
+        found = flatness.landscape(case.checkpoint, case.data, directions=2, **options)
+        protocol, ratios, seconds = Protocol(*loaded(case, 128), case.epsilon), [], []
+        directions = random_directions(case, 2)
+        for place in range(0, 51, 10):
+            losses = []
+            for direction in directions:
+                protocol.shift([found.steps[place] * layer for layer in direction])
+                (highest, _), taken = timed(protocol.attack)
+                losses.append(float(highest.mean()))
+                seconds.append(taken)
+            ratios.append(found.losses[place] / statistics.mean(losses))
+        theirs = statistics.mean(seconds) * 510
+        row(
+            [
+                case.name,
+                f"{ours:.0f}",
+                f"{theirs:.0f}",
+                f"{theirs / ours:.1f}",
+                f"{min(ratios):.3f}",
+                f"{statistics.mean(ratios):.3f}",
+            ]
+        )
+
+
+def random_directions(case: Case, count: int) -> list[list[torch.Tensor]]:
+    """The very ones that a landscape with the default seed takes."""
+
+    def work(experiment: Experiment) -> list[list[torch.Tensor]]:
+        ball, problem = experiment.ball(0.5), experiment.problem
+        return [ball.layers.split(ball.draw(problem.seed_for("landscape", number))) for number in range(count)]
+
+    split, settings = open_for(case.data, Settings, case.options)
+    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+
+
+def main() -> None:
+    contests = {contest.__name__: contest for contest in (attacks, autoattack, hessian, landscape)}
+    parser = parser_with_cases(__doc__)
+    parser.add_argument("contest", choices=contests)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        cases = cases_of(options, Path(scratch))
+        flatness.measure(cases[0].checkpoint, cases[0].data, examples=8, epsilon=cases[0].epsilon)  # imports
+        contests[options.contest](cases)
+
+
+if __name__ == "__main__":
+    main()
