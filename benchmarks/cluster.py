@@ -75,7 +75,7 @@ class Cluster:
         self.url, self.data_dir = f"http://127.0.0.1:{self.port}", self.folder / "data"
         self.broker = self._start_redis() if redis else f"filesystem://{self.data_dir}/broker"
         self.database = self._start_postgres() if postgres else None
-        self._settings = {"token": TOKEN, "cache_dir": self.folder / "cache", "database": self.database, **settings}
+        self._settings = {"token": TOKEN, "cache_dir": self.folder / "cache", "database": self.database} | settings
         self.client = Client(self.url, TOKEN)
         self.http = httpx.Client(
             base_url=self.url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=120, verify=False

@@ -1,6 +1,6 @@
 """Large models and large samples: speed, the share of the machine's peak, and growth in time and memory.
 
-It needs timm, which `pip install ".[rivals]"` brings. Its images are crops of a photograph, model-labelled.
+It needs timm, which `pip install ".[rivals]"` brings. The 224×224 images are crops of a photograph, model-labelled.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import flatness
 from benchmarks.cases import TEST_DATA, Case, heading, row, save_scripted, timed
 from benchmarks.speed import compared, protocol_on
 from examples.network import export
+from examples.train import train
 from flatness.data.sources import open_for
 from flatness.measures.experiment import Experiment, conduct
 from flatness.runner.plan import forward_operations
@@ -46,25 +47,33 @@ def photographs(count: int, side: int) -> torch.Tensor:
     )
 
 
-def resnet18(side: int, examples: int, folder: Path) -> Case:
-    """At 32×32 the paper's, untrained but with its batch norms fitted to the images. At 224×224 timm's, trained."""
+class Enlarge(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(images, [2, 2, 2, 2]).expand(-1, 3, -1, -1)
+
+
+def papers_resnet18(examples: int, folder: Path) -> Case:
+    """After two epochs of adversarial training on the example's images, padded to 3×32×32."""
     import timm
 
     torch.manual_seed(0)
-    pixels = photographs(examples, side)
-    if side == 32:
-        network = timm.create_model("resnet18", num_classes=10, zero_init_last=False)
-        network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
-    else:
-        network = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    model = nn.Sequential(Normalise(), network)
+    network = timm.create_model("resnet18", num_classes=10, zero_init_last=False)
+    network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
+    model = nn.Sequential(Enlarge(), Normalise(), network)
+    list(train(model, torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.Adam(model.parameters()), 2), 2))
+    return Case("The paper's ResNet-18, 32×32", save_scripted(model, folder / "32.pt"), TEST_DATA, 0.1, examples)
+
+
+def timms_resnet18(examples: int, folder: Path) -> Case:
+    import timm
+
+    model = nn.Sequential(Normalise(), timm.create_model("resnet18.a1_in1k", pretrained=True)).eval()
+    pixels = photographs(examples, 224)
     with torch.no_grad():
-        for _ in range(40 if side == 32 else 0):
-            model(pixels[:32] / 255)
-        labels = torch.cat([model.eval()(batch / 255).argmax(1) for batch in pixels.split(32)])
-    np.savez(data := folder / f"{side}-{examples}.npz", x=pixels, y=labels)
-    epsilon = (8 if side == 32 else 1) / 255
-    return Case(f"ResNet-18, {side}×{side}", save_scripted(model, folder / f"{side}.pt"), data, epsilon, examples)
+        np.savez(
+            data := folder / "224.npz", x=pixels, y=torch.cat([model(b / 255).argmax(1) for b in pixels.split(32)])
+        )
+    return Case("timm/resnet18.a1_in1k, 224×224", save_scripted(model, folder / "224.pt"), data, 1 / 255, examples)
 
 
 def peak_operations_per_second() -> float:
@@ -105,7 +114,7 @@ def speed(folder: Path) -> None:
         "Robust loss ×",
         "Worst case ×",
     )
-    for case in (resnet18(32, 64, folder), resnet18(224, 32, folder)):
+    for case in (papers_resnet18(64, folder), timms_resnet18(32, folder)):
         values, baseline = protocol_on(case, None, "cpu", repeats=1)
         runs = [
             timed(flatness.measure, case.checkpoint, case.data, precision=p, **case.options)
@@ -144,7 +153,7 @@ def examples(folder: Path) -> None:
 
 
 def imagenet(folder: Path) -> None:
-    growth([resnet18(224, 1000, folder)])
+    growth([timms_resnet18(1000, folder)])
 
 
 def main() -> None:

@@ -38,7 +38,7 @@ def attacks(cases: list[Case]) -> None:
         cells = [case.name, f"{seconds:.1f}", f"{result.robust_loss.value:.3f}"]
         batches = images.split(BATCH), labels.split(BATCH)
         for run in (theirs, partial(attack.run, wrapped, epsilon=case.epsilon)):
-            points, seconds = timed(lambda run: [*map(run, *batches)], run)
+            points, seconds = timed(lambda *each: [*map(*each)], run, *batches)
             with torch.no_grad():
                 cells += [
                     f"{seconds:.1f}",

@@ -50,7 +50,9 @@ def main() -> None:
             loop = JobLoop(info, connection, cache, slot)
             _start(slot, loop, settings.device)
             log.info("The worker is ready, on %s", info.device, extra={"worker": info.name})
-            threading.Thread(target=loop.keep_beating, name="heartbeat", daemon=True).start()
+            threading.Thread(
+                target=loop.keep_beating, args=(settings.heartbeat_file,), name="heartbeat", daemon=True
+            ).start()
             _consume(celery, loop, info.device)
         finally:
             slot.close()

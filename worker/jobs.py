@@ -3,6 +3,7 @@
 import logging
 import threading
 from functools import partial
+from pathlib import Path
 
 from flatness.client.connection import Connection
 from flatness.errors import FlatnessError, last_line
@@ -38,11 +39,14 @@ class JobLoop:
     def beat(self) -> None:
         self._connection.request("POST", "/v1/workers/heartbeat", json=dict(self._info), timeout=5)
 
-    def keep_beating(self) -> None:
+    def keep_beating(self, file: Path | None) -> None:
+        """`file` is touched while the server hears this worker, for a container's health check."""
         while not self.stopping.wait(HEARTBEAT_SECONDS):
             try:
                 self.beat()
-            except FlatnessError as error:
+                if file:
+                    file.touch()
+            except (FlatnessError, OSError) as error:
                 log.warning("The server does not take the heartbeat: %s", error)
 
     def _run(self, claim: Claim) -> None:

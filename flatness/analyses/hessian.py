@@ -13,11 +13,13 @@ from torch.nn.functional import cross_entropy
 from flatness.data.split import Array
 from flatness.errors import FlatnessError, is_out_of_memory, last_line
 from flatness.runner.engines import Want
+from flatness.runner.plan import forward_operations
 from flatness.schema.results import Hessian
 from flatness.search.problem import Problem
 
 HESSIAN_PASSES = 150  # a guess, for the progress bar
 MOST_STEPS, MOST_TRACE_SWEEPS = 120, 40
+MOST_EXACT_WEIGHTS, MOST_EXACT_OPERATIONS = 5000, 1e11
 # Shares of each figure. An eigenvalue's true error is about the square of its residual's share.
 LARGEST_RESIDUAL, SMALLEST_RESIDUAL, TRACE_ERROR = 0.02, 0.05, 0.03
 
@@ -47,6 +49,11 @@ def hessian(problem: Problem) -> Hessian:
         if ritz.has_largest and ritz.has_smallest:
             break
     trace, error, sweeps = _trace(problem)
+    size = len(problem.runner.weights)
+    work = size * len(problem) * forward_operations(problem.runner.classifier.outline)
+    if error > TRACE_ERROR * abs(trace) and size <= MOST_EXACT_WEIGHTS and work <= MOST_EXACT_OPERATIONS:
+        # Where the eigenvalues nearly cancel no sampling is precise, but a small model can afford the diagonal itself.
+        trace, error, sweeps = sum(problem.runner.map(partial(_diagonal, problem), range(size))), 0, sweeps + size
     return Hessian(
         largest=ritz.largest,
         smallest=ritz.smallest,
@@ -104,6 +111,12 @@ def _trace(problem: Problem) -> tuple[float, float, int]:
             if error <= TRACE_ERROR * abs(trace):
                 break
     return float(trace), float(error), len(table)
+
+
+def _diagonal(problem: Problem, place: int) -> float:
+    vector = torch.zeros_like(problem.runner.weights)
+    vector[place] = 1
+    return float(_product(problem, vector, problem.rows)[place])
 
 
 def _signs(problem: Problem, *purpose: object) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from flatness.data.split import Array
 from flatness.measures.rise import Scores, finite, pooled_rise
+from flatness.runner.plan import group_for
 from flatness.runner.runner import Passes
 from flatness.schema.results import AverageFlatness
 from flatness.search.ascent import climb
@@ -51,7 +52,7 @@ def average_case(
 ) -> AverageCase:
     """With a `target_error`, sweep on until it is reached. `on_more` hears how many sweeps that is likely to take."""
     count = len(reference.problem)
-    size = count if schedule.shared_draws else _group_size(count)
+    size = count if schedule.shared_draws else group_for(count)
     groups = np.arange(count) // size
     sweeps = [_sweep(reference, ball, radius, schedule, size, number) for number in range(schedule.sweeps)]
     error = _monte_carlo_error(sweeps, groups)
@@ -71,11 +72,6 @@ def average_case(
         reached_target=None if target_error is None else error <= target_error,
     )
     return AverageCase(figure, rises, groups, by_draw)
-
-
-def _group_size(count: int) -> int:
-    """Small groups give more draws, and large ones cheaper passes. There must be enough to tell their spread."""
-    return next(size for size, least in ((16, 768), (8, 64), (4, 32), (2, 16), (1, 0)) if count >= least)
 
 
 def _sweep(

@@ -69,8 +69,11 @@ def _alternatives(images: Tensor, options: Options) -> Iterator[Alternative]:
 
     def instead(normalization: Normalization, advice: str) -> Alternative:
         mean, std = normalization_tensors(Options(normalize=normalization), images)
-        code = "wrong_normalization" if options.normalize else "missing_normalization"
-        return Alternative(code, advice, lambda images: (images - mean) / std * given_std + given_mean)
+        return Alternative(
+            "wrong_normalization" if options.normalize else "missing_normalization",
+            advice,
+            lambda images: (images - mean) / std * given_std + given_mean,
+        )
 
     mean, std = ([round(value, 2) for value in of((0, 2, 3)).tolist()] for of in (images.mean, images.std))
     if options.normalize:

@@ -37,9 +37,10 @@ def check_gradients(reference: Reference) -> GradientHealth:
         gradient_free_loss=float(reference.losses[rows].mean()),
     )
     is_beaten = by_patches > by_gradients / 2 + noise
-    if is_beaten.float().mean() > 1 / 3 or (
-        is_blind.float().mean() > 0.1 and (by_patches > noise)[is_blind[: len(rows)]].any()
-    ):
+    # Zero gradients are honest only where the scores do not depend on the image.
+    ignores_images = bool((reference.clean_logits == reference.clean_logits[0]).all())
+    is_stuck = is_blind.float().mean() > 0.5 or (by_patches > noise)[is_blind[: len(rows)]].sum() > len(rows) / 10
+    if is_beaten.float().mean() > 1 / 3 or (is_stuck and not ignores_images):
         raise FlatnessError(
             "masked_gradients",
             f"The model's gradients are masked: {is_blind.float().mean():.0%} of them are zero or not finite, and "

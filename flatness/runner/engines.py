@@ -36,21 +36,25 @@ def differentiate(logits: Tensor, goal: Goal, inputs: Sequence[Tensor]) -> Seque
 
 
 class Compiled:
-    """`forward` and its gradients, recorded for inputs shaped like these. `recorded` holds what they gave then."""
+    """`forward` and its gradients up to `most`, recorded for inputs shaped like these. `recorded` is what they gave."""
 
-    def __init__(self, forward: Forward, weights: Tensor, images: Tensor, goal: Goal, *, replay: bool) -> None:
+    def __init__(
+        self, forward: Forward, weights: Tensor, images: Tensor, goal: Goal, most: Want, *, replay: bool
+    ) -> None:
         def joint(weights: Tensor, images: Tensor, own: Tensor, rivals: Tensor) -> Sequence[Tensor]:
-            logits = forward(weights, images)
-            self.recorded = [logits.detach(), *differentiate(logits, Goal(own, rivals), (images, weights))]
+            logits, inputs = forward(weights, images), (images, weights)[: most - 1]
+            self.recorded = [logits.detach(), *(differentiate(logits, Goal(own, rivals), inputs) if inputs else ())]
             return self.recorded
 
         with torch.enable_grad():
-            recording = record(joint, weights.detach().requires_grad_(), images.detach().requires_grad_(), *goal)
+            inputs = weights.detach().requires_grad_(most is Want.BOTH_GRADIENTS), images.detach().requires_grad_()
+            recording = record(joint, *inputs, *goal)
         if not recording.faithful:
             raise NotImplementedError("The backward pass writes through a view.")
         if images.is_cpu and torch.backends.mkldnn.is_available():
             use_onednn(recording.graph)
-        self._programs = {want: Program(recording.graph, want, 1 if want is Want.LOGITS else 3) for want in Want}
+        wants = [want for want in Want if want <= most]
+        self._programs = {want: Program(recording.graph, want, 1 if want is Want.LOGITS else 3) for want in wants}
         self._runs: dict[Want, Any] = {
             want: Replayed(program.run) if replay else program.run for want, program in self._programs.items()
         }

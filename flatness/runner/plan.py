@@ -16,6 +16,7 @@ from flatness.machine import usable_cores
 from flatness.schema.settings import Precision
 
 MOST_THREADS = 8  # beyond this they wait for the GIL, and more cores go to each operator instead
+LARGE = 5e8  # operations per example, from which each operator is work enough for all the cores
 
 
 @dataclass(frozen=True)
@@ -42,15 +43,23 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
         size = _power_of_two(min(memory / 32 / activations, 512, 2 * examples - 1))
         return Plan(size, search_type, stacked_weights=memory // 256, replay=True)
     # Enough arithmetic to hide Python and reuse the weights; few enough features to stay in the cache.
-    size = _power_of_two(min(max(8e8 / operations, 8), 64, 2**27 / activations, minibatch_for(examples) / 2))
+    wanted = min(max(8e8 / operations, 8), 64, minibatch_for(examples) / 2)
+    if operations > LARGE or examples < 64:
+        wanted = group_for(examples)  # one size for all passes saves a compilation, and padding
+    size = _power_of_two(min(wanted, 2**28 / activations))
     cores = min(usable_cores(), torch.get_num_threads())
-    threads = cores // math.ceil(cores / MOST_THREADS)
+    threads = 1 if operations > LARGE else cores // math.ceil(cores / MOST_THREADS)
     return Plan(size, search_type, threads, cores // threads)
 
 
 def minibatch_for(examples: int) -> int:
     """Examples between two moves of a shared ν. It depends on no model or device, as it shapes the result."""
     return _power_of_two(min(max(examples / 4, 8), max(examples / 8, 64), 256))
+
+
+def group_for(examples: int) -> int:
+    """Examples that share a random ν. Small groups give more draws, and large ones cheaper passes."""
+    return next(size for size, least in ((16, 768), (8, 64), (4, 16), (2, 8), (1, 0)) if examples >= least)
 
 
 def forward_operations(graph: Graph) -> int:

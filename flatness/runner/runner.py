@@ -50,9 +50,12 @@ class Runner:
             self.classes = classifier(images[:2]).shape[1]
         self.lowered = isinstance(self.engine(torch.float32, plan.batch, 0), Compiled)
         if not self.lowered:
-            self.plan = Plan(max(plan.batch, 16), cores_per_thread=plan.threads * plan.cores_per_thread)
+            self.plan = Plan(
+                max(plan.batch, min(16, len(images))), cores_per_thread=plan.threads * plan.cores_per_thread
+            )
         elif not isinstance(self.engine(plan.search_type, plan.batch, 0), Compiled):
             self.plan = replace(plan, search_type=torch.float32)
+            self._engines.clear()  # the float32 one was compiled for scoring alone
 
     def at(self, weights: Tensor, batch: int | None = None) -> "Passes":
         """The model under `weights`. A matrix of them gives each of its rows the next `batch` examples of a pass."""
@@ -141,14 +144,13 @@ class Runner:
         weights = self.weights * (1 + torch.arange(len(self.weights), device=images.device).sin() / 100)
         weights = weights.repeat(lanes, 1) if lanes else weights
         goal = Goal.of(torch.arange(size, device=images.device) % self.classes, self.classes)
-        compiled = Compiled(self._forward(dtype, batch, lanes), weights, images, goal, replay=self.plan.replay)
-        found = compiled.bind(weights, Want.BOTH_GRADIENTS)(images, *goal)
-        if dtype == torch.float32:
-            (logits,) = AsUploaded(self.classifier, self._lock).bind(weights, Want.LOGITS)(images)
-            _require_close(found, [logits, *compiled.recorded[1:]], (1e-4, 0.05, 0.05))
-        else:
-            exact = self.engine(torch.float32, batch, lanes).bind(weights, Want.INPUT_GRADIENT)(images, *goal)
-            _require_close(found, exact, (0.05, 0.4))
+        is_exact, is_searched = dtype == torch.float32, dtype == self.plan.search_type
+        most = Want.BOTH_GRADIENTS if is_searched else Want.LOGITS
+        compiled = Compiled(self._forward(dtype, batch, lanes), weights, images, goal, most, replay=self.plan.replay)
+        found = compiled.bind(weights, most)(images, *goal if is_searched else ())
+        (logits,) = AsUploaded(self.classifier, self._lock).bind(weights, Want.LOGITS)(images)
+        # A ReLU that rounding tips the other way changes a gradient by far more than it changes the logits.
+        _require_close(found, [logits, *compiled.recorded[1:]], (1e-4, 0.05, 0.05) if is_exact else (0.05, 0.4, 0.4))
         compiled.recorded = []
         return compiled
 

@@ -10,6 +10,7 @@ from flatness.search.patches import push_patches
 from flatness.search.problem import Problem, cross_entropy, leads, margins, taken
 from flatness.search.schedules import ReferenceSchedule, Run, Waves
 
+FEWEST_IN_A_WAVE = 4
 RIVALS = 9  # the likeliest wrong classes, which the search aims at one by one
 
 
@@ -110,21 +111,17 @@ class Reference:
     def _break(self, run: Run, share: float, number: int) -> None:
         """The highest loss need not be a misclassification, so aim at single classes where one is nearly ahead."""
         reach = self._reach()
-        hope = (self._best_leads.maximum(self._clean_leads + reach) / reach).masked_fill(
-            self.fooled[:, None], -torch.inf
-        )
-        budget = min(max(math.ceil(share * len(hope)), 16), hope.numel())
-        likeliest = hope.where(hope >= hope.flatten().topk(budget).values[-1], -torch.inf)
-        for wave in range(hope.shape[1]):
-            best, ranks = likeliest.max(1)
-            rows = self.problem.rows[best.isfinite() & ~self.fooled]
+        hope = self._best_leads.maximum(self._clean_leads + reach) / reach
+        for wave in range(min(math.ceil(share), hope.shape[1])):
+            best, ranks = hope.max(1)
+            rows = self._most(best.masked_fill(self.fooled, -torch.inf), min(share, 1))
             self._attack(rows, run, ("breaking", number, wave), ranks=ranks)
-            likeliest[rows, ranks[rows]] = -torch.inf
+            hope[rows, ranks[rows]] = -torch.inf
 
     def _reach(self) -> Tensor:
         """How far the search has moved each example's margin: the scale on which its classes are near or far."""
         return (self.margins - self.clean_margins).clamp_min(1e-6)[:, None]
 
     def _most(self, promise: Tensor, share: float) -> Tensor:
-        rows = promise.argsort(descending=True, stable=True)[: math.ceil(share * len(promise))]
+        rows = promise.argsort(descending=True, stable=True)[: max(math.ceil(share * len(promise)), FEWEST_IN_A_WAVE)]
         return rows[promise[rows].isfinite()]

@@ -108,7 +108,7 @@ FAST = Schedule(
         starts=(GLANCE,),
         targeted=Waves(GLANCE, share=0.5, most=18, tolerance=0.001),
         refine=decaying(1.2, 0.12, 7),
-        polish=Waves(decaying(1.2, 0.1, 12), share=0.125, most=10, tolerance=0.002),
+        polish=Waves(decaying(1.2, 0.1, 12), share=0.125, most=7, tolerance=0.002),
         breaking=(decaying(1.5, 0.1, 10),),
         breaking_share=0.0625,
     ),
@@ -116,7 +116,7 @@ FAST = Schedule(
     WorstSchedule(
         decaying(1.8, 0.15, 7),
         further=decaying(1.2, 0.2, 4),
-        most_further=6,
+        most_further=2,
         tolerance=0.035,
         memory=0.25,
         from_reference=decaying(0.5, 0.2, 2),
@@ -139,6 +139,7 @@ THOROUGH = Schedule(
         first=decaying(1.5, 0.1, 16),
         further=decaying(1, 0.1, 8),
         from_reference=decaying(0.8, 0.1, 8),
+        most_further=8,
         tolerance=0.002,
     ),
 )

@@ -61,6 +61,7 @@ class WorkerSettings(Environment):
     device: str = Field("cpu", pattern=r"^(cpu|cuda:[0-9]{1,2})$")
     cache_dir: Path = Field(default_factory=cache_folder)
     cache_bytes: int = Field(20 * GIB, ge=0)
+    heartbeat_file: Path | None = None
     confine: bool = True
     job_seconds: float = Field(24 * 3600, gt=0)
     stall_seconds: float = Field(600, gt=0)

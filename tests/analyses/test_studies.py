@@ -1,0 +1,105 @@
+import csv
+import io
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from PIL import Image
+
+import flatness
+from examples.network import trained
+from flatness.schema.settings import Settings
+from flatness.studies.naming import labels_in, names_of
+from flatness.studies.parts import plan_parts
+from flatness.studies.table import study_csv
+from tests.material import QUICK, TRAIN_DATA, labelled_by, refused, small_cnn
+
+HOSTILE = "=$x^$<b>"
+
+
+@pytest.fixture(scope="module")
+def study(fashion):
+    """One run, as the head grows more confident; and one checkpoint that cannot be measured."""
+    models = {}
+    for epoch, confidence in ((4, 4), (1, 0.2), (2, 0.8), (3, 2), (5, torch.nan)):
+        models[f"epoch-{epoch}"] = network = trained(100)
+        network.head.weight.data *= confidence
+    labels = {name: {"note": HOSTILE, "wide": name == "epoch-1"} for name in models}
+    return flatness.study(models, (fashion[0][:80], fashion[1][:80]), train_data=TRAIN_DATA, labels=labels, **QUICK)
+
+
+def test_a_study_finds_the_best_epoch_and_the_growing_gap(study):
+    *measured, broken = study.checkpoints
+    assert [entry.name for entry in study.checkpoints] == [f"epoch-{epoch}" for epoch in range(1, 6)]
+    assert (study.best, study.last, study.best_chosen_on) == ("epoch-2", "epoch-4", "held_out")
+    assert study.last_minus_best.value == pytest.approx(
+        measured[3].test.robust_loss.value - measured[1].test.robust_loss.value
+    )
+    gaps = [entry.robust_loss_gap for entry in measured]
+    assert gaps[-1] > 2 * gaps[0] > 0
+    assert gaps == [entry.test.robust_loss.value - entry.train.robust_loss.value for entry in measured]
+    assert broken.error.code == "non_finite_weights"
+    first = study.correlations[0]
+    assert (first.measure, first.against, first.checkpoints) == ("average_flatness", "robust_loss_gap", 4)
+    assert first.pearson.value > 0.9
+    assert [(group.label, group.value, group.checkpoints) for group in study.by_label] == [
+        ("wide", False, 3),
+        ("wide", True, 1),
+    ]
+
+
+def test_the_csv_has_a_row_each_and_no_formula(study):
+    rows = list(csv.DictReader(io.StringIO(study_csv(study))))
+    assert float(rows[0]["test_robust_loss"]) == study.checkpoints[0].test.robust_loss.value
+    assert [row["best"] for row in rows].count("True") == 1
+    assert rows[0]["label_note"] == f"'{HOSTILE}"
+    assert rows[4]["error"] == "non_finite_weights"
+
+
+@pytest.mark.parametrize(
+    ("available", "asked", "tested", "held"),
+    [
+        (10_000, None, 1000, 500),
+        (900, None, 600, 300),
+        (900, 800, 800, 100),
+        (900, 900, 900, None),
+        (20, None, 20, None),
+    ],
+)
+def test_held_out_examples_are_never_tested(available, asked, tested, held):
+    parts = plan_parts(Settings(examples=asked), available, None, None)
+    assert (parts["test"].examples, getattr(parts.get("held_out"), "examples", None)) == (tested, held)
+
+
+def test_names_and_labels_come_from_the_paths():
+    names = names_of(
+        [
+            Path("runs/lr=0.1/epoch-035.pt"),
+            Path("runs/lr=1e-3,opt=adam/epoch=7-step=900.ckpt"),
+            Path("runs/ema/last.pt"),
+        ]
+    )
+    assert [labels_in(name) for name in names] == [
+        {"lr": 0.1, "epoch": 35},
+        {"lr": 0.001, "opt": "adam", "epoch": 7, "step": 900},
+        {"run": "ema"},
+    ]
+
+
+def test_every_kind_of_result_can_be_drawn(tmp_path, study):
+    model, options = small_cnn(), {"allow_chance": True, "normalize": "none"}
+    data = labelled_by(model)
+    sweeps = {"epsilons": "0,0.1", "average_radii": "0.1,0.5", "worst_radii": "0.01,0.02"}
+    result = flatness.measure(model, data, measures="layer_flatness,worst_flatness", **sweeps, **options)
+    surface = flatness.landscape(model, data, surface=True, points=3, **options)
+    for subject in (study, {HOSTILE: result, "模型": result}, {HOSTILE: surface}):
+        flatness.plot(subject, tmp_path / "plot.svg", "dark")
+        assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
+    flatness.plot(flatness.check(model, data, baseline=small_cnn(1), **options), tmp_path / "plot.png")
+    with Image.open(tmp_path / "plot.png") as image:
+        assert len(image.convert("L").getcolors()) > 50
+    with refused("invalid_request", ".png"):
+        flatness.plot(result, tmp_path / "plot.jpg")
+    with refused("invalid_request", "cannot share"):
+        flatness.plot({"a": result, "b": surface}, tmp_path / "plot.png")

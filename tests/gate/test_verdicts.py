@@ -1,0 +1,128 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import flatness
+from flatness import library
+from flatness.gate.comparison import compare
+from flatness.gate.local import LocalBaselines
+from flatness.gate.looks import plan_looks
+from flatness.schema.checks import Policy
+from flatness.schema.results import PerExample
+from flatness.schema.settings import Settings
+from tests.material import QUICK, TEST_DATA, refused
+
+STRICT = Policy.parse(
+    {
+        "tolerances": dict.fromkeys(
+            ("clean_error", "robust_error", "robust_loss", "average_flatness", "worst_flatness"), 0
+        )
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def template(late):
+    return flatness.measure(late, TEST_DATA, **QUICK)
+
+
+def simulated(template, generator, difficulty, worse_by=0.0):
+    """A model that finds the same examples hard as the others do, with luck of its own on each example and draw."""
+    count, groups = len(difficulty), np.arange(len(difficulty)) // 8
+    margins = difficulty + worse_by + 0.7 * generator.normal(size=count)
+    losses = np.logaddexp(0, margins)
+    values = {
+        "clean_error": margins > 1.5,
+        "robust_error": margins > 0,
+        "robust_loss": losses,
+        "average_flatness": generator.lognormal(0, 0.5, groups[-1] + 1)[groups] * generator.exponential(size=count),
+        "worst_flatness": losses * generator.exponential(0.1, count),
+    }
+    columns = PerExample.model_construct(
+        index=range(count), label=[0] * count, draw_group=groups.tolist(), **{k: v.tolist() for k, v in values.items()}
+    )
+    means = {name: getattr(template, name).model_copy(update={"value": each.mean()}) for name, each in values.items()}
+    return template.model_copy(update={"per_example": columns, **means})
+
+
+def verdicts(template, policy, trials, worse_by=0.0):
+    generator, found = np.random.default_rng(0), Counter()
+    for _ in range(trials):
+        for look in plan_looks(Settings(examples=1000), 10_000, policy, has_baseline=True):
+            difficulty = generator.normal(-1, 2, look.settings.examples)
+            pair = simulated(template, generator, difficulty, worse_by), simulated(template, generator, difficulty)
+            if (verdict := compare(*pair, policy, look).verdict) != "undecided":
+                break
+        found[verdict] += 1 / trials
+    return found
+
+
+def test_equally_good_models_raise_at_most_one_false_alarm_in_twenty_even_with_no_tolerance(template):
+    assert 0 < verdicts(template, STRICT, 600)["regressed"] <= 0.05
+
+
+def test_with_the_default_policy_equally_good_models_mostly_pass_and_a_worse_one_is_caught(template):
+    equal = verdicts(template, Policy(), 100)
+    assert equal["regressed"] == 0
+    assert equal["passed"] > 0.5
+    assert verdicts(template, Policy(), 100, worse_by=0.4)["regressed"] > 0.95
+
+
+def test_looks_take_more_examples_and_then_more_draws_and_share_the_error_rate():
+    looks = plan_looks(Settings(examples=300), 1000, Policy(looks=4), has_baseline=True)
+    assert [(look.settings.examples, look.settings.sweeps) for look in looks] == [
+        (300, None),
+        (600, None),
+        (1000, None),
+        (1000, 4),
+    ]
+    assert sum(look.error_rate for look in looks) == pytest.approx(0.05)
+
+
+def test_the_overfitted_checkpoint_regresses_and_its_baseline_is_measured_once(monkeypatch, early, late):
+    options, measure, measured = {"examples": 128, "epsilon": 0.1}, library.measure_split, []
+    monkeypatch.setattr(
+        library, "measure_split", lambda model, **rest: measured.append(model) or measure(model, **rest)
+    )
+    LocalBaselines().set("main", early, {})
+    first, second = (flatness.check(late, TEST_DATA, baseline=baseline, **options) for baseline in (early, "main"))
+    assert (first.verdict, first.looks) == ("regressed", 1)
+    assert first.findings == second.findings
+    assert measured == [late, early, late]
+    rises = [each.candidate_loss - each.baseline_loss for each in first.worsened]
+    assert rises == sorted(rises, reverse=True)
+
+
+@pytest.mark.parametrize(
+    "export",
+    [lambda model: model, lambda model: torch.jit.trace(model, torch.rand(2, 1, 28, 28)), torch.nn.Module.half],
+)
+def test_a_model_passes_against_its_own_export(network, late, export):
+    assert flatness.check(export(network), TEST_DATA, baseline=late, examples=128, epsilon=0.1).verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("limit", "verdict", "looks"), [(0.9, "passed", 1), (0.05, "regressed", 1), (0.37, "undecided", 3)]
+)
+def test_a_limit_needs_no_baseline(late, limit, verdict, looks):
+    found = flatness.check(
+        late, TEST_DATA, policy={"limits": {"robust_error": limit}}, measures="robust_loss", **QUICK | {"examples": 32}
+    )
+    assert (found.verdict, found.looks, found.examples) == (verdict, looks, 32 * 2 ** (looks - 1))
+
+
+def test_what_cannot_be_checked_is_an_error_and_never_a_pass(template, late):
+    with refused("nothing_to_check", "flatness baselines set"):
+        flatness.check(late, TEST_DATA)
+    with refused("unknown_baseline", "flatness baselines set main"):
+        flatness.check(late, TEST_DATA, baseline="main")
+    with refused("invalid_request", "worst_flatness"):
+        flatness.check(late, TEST_DATA, measures="robust_loss", policy={"limits": {"worst_flatness": 1}})
+    with refused("invalid_request", "did you mean 0.02"):
+        flatness.check(late, TEST_DATA, baseline=late, policy={"tolerances": {"robust_error": 2}})
+    look = plan_looks(template.settings, 16, Policy(), has_baseline=True)[0]
+    for other, words in (({"seed": 1}, "seed"), ({"held_out": True}, "the sample")):
+        with refused("incomparable_results", words):
+            compare(template, flatness.measure(late, TEST_DATA, **QUICK, **other), Policy(), look)

@@ -1,0 +1,58 @@
+import pytest
+
+import flatness
+from flatness.schema.datasets import dataset_name
+from flatness.schema.settings import LandscapeSettings, Settings
+from tests.material import TEST_DATA, refused
+
+
+@pytest.mark.parametrize("typed", ["8/255", " 8 / 255 ", "8.0/255", 8 / 255, str(8 / 255)])
+def test_epsilon_is_a_number_or_a_fraction(typed):
+    assert Settings.parse({"epsilon": typed}).epsilon == 8 / 255
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"epsilon": 8}, "did you mean 8/255"),
+        ({"epsilons": "2,4"}, "did you mean 2/255"),
+        ({"epsilon": "1/0"}, "not a number"),
+        ({"epsilon": "0,03"}, "not a number"),
+        ({"epsilon": "nan"}, "epsilon"),
+        ({"epsilon": True}, "fraction"),
+        ({"epsilon": -0.1}, "greater than or equal to 0"),
+        ({"epsilom": 0.1}, "Did you mean 'epsilon'"),
+        ({"measures": ["avg_flatness"]}, "Did you mean 'average_flatness'"),
+        ({"preset": "fats"}, "Did you mean 'fast'"),
+        ({"normalize": "imagnet"}, "Did you mean 'imagenet'"),
+        ({"normalize": {"mean": [125, 123, 114], "std": [63]}}, "divide them by 255"),
+    ],
+)
+def test_a_mistake_is_refused_with_what_was_meant(fields, words):
+    with refused("invalid_request", words):
+        Settings.parse(fields)
+
+
+def test_requests_that_mean_the_same_are_equal():
+    typed = Settings.parse({"measures": "Worst-Flatness, average_flatness", "norm": "Linf", "split": "Test"})
+    assert typed == Settings()
+
+
+def test_a_dataset_has_one_name_however_it_is_typed():
+    assert {dataset_name(typed) for typed in ("CIFAR-10", "cifar10", "Cifar_10")} == {"cifar10"}
+    assert dataset_name("FashionMNIST") == "fashion-mnist"
+    assert dataset_name("v1.1") != dataset_name("v11")
+
+
+def test_too_many_examples_are_refused_only_when_asked_for():
+    assert (Settings().resolved(300).examples, Settings().resolved(5000).examples) == (300, 1000)
+    assert LandscapeSettings().resolved(5000).examples == 128
+    with refused("too_many_examples", "1000", "300"):
+        Settings(examples=1000).resolved(300)
+
+
+def test_a_mistyped_dataset_or_option_gets_the_nearest_name(late):
+    with refused("unknown_dataset", "cifar10"):
+        flatness.measure(late, "cifra10")
+    with refused("invalid_request", "examples"):
+        flatness.measure(late, TEST_DATA, example=3)

@@ -1,0 +1,177 @@
+"""The server's side of the queue, with the tests in the workers' place."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import flatness
+from benchmarks.cluster import Cluster, eventually
+from tests.material import TEST_DATA, refused
+from tests.service.conftest import member, submit
+
+CRASH = flatness.FlatnessError("job_crashed", "Its process was ended by signal 9.", 500).problem.model_dump()
+
+
+@pytest.fixture(autouse=True)
+def empty_queue(server):
+    yield
+    while job := claim(server, "sweeper", device="cuda:0"):
+        report(server, job, error=CRASH)
+
+
+@pytest.fixture(scope="module")
+def measurement(late):
+    return flatness.measure(late, TEST_DATA, examples=4, measures="robust_loss").model_dump(mode="json")
+
+
+def claim(server, name="worker", headers=None, **info):
+    body = {"name": name, "device": "cpu", "confined": True} | info
+    return server.http.post("/v1/workers/claim", json=body, headers=headers).raise_for_status().json()
+
+
+def report(server, job, what="outcome", headers=None, **fields):
+    if "measurement" in fields:
+        fields["measurement"] = fields["measurement"] | {"settings": job["task"]["settings"]}
+    path = f"/v1/workers/jobs/{job['job']}/{what}"
+    return server.http.post(path, json={"attempt": job["attempt"], **fields}, headers=headers).status_code
+
+
+def in_project(server):
+    client = member(server)
+    client.datasets.upload("fashion-mnist", TEST_DATA)
+    return client
+
+
+def test_a_lapsed_lease_is_requeued_and_its_late_result_refused(server, late, measurement):
+    job = submit(server.client, late, seed=1).id
+    first = claim(server, "silent")
+    second = eventually(lambda: claim(server, "second"))
+    assert (first["job"], first["attempt"], second["job"], second["attempt"]) == (job, 1, job, 2)
+    assert report(server, first, measurement=measurement) == report(server, first, "lease") == 409
+    assert [report(server, second, measurement=measurement) for _ in range(2)] == [204, 409]
+    assert server.client.jobs.get(job).status == "succeeded"
+
+
+def test_a_job_that_outlasts_its_lease_runs_once_while_it_is_renewed(server, late):
+    submit(server.client, late, seed=2)
+    held = claim(server)
+    for _ in range(8):
+        time.sleep(0.5)
+        assert report(server, held, "lease", progress={"stage": "robust loss", "fraction": 0.5}) == 204
+        assert claim(server, "other") is None
+    assert server.client.jobs.cancel(held["job"]).progress.fraction == 0.5
+    assert report(server, held, "lease") == 409
+
+
+def test_a_job_that_keeps_crashing_fails_after_three_tries_and_handing_back_is_no_try(server, late):
+    job = submit(server.client, late, seed=3).id
+    assert report(server, claim(server)) == 204
+    for _ in range(3):
+        assert report(server, claim(server), error=CRASH, retry=True) == 204
+    failed = server.client.jobs.get(job)
+    assert (failed.status, failed.attempt, failed.error.code) == ("failed", 4, "job_crashed")
+    assert "3 times" in failed.error.detail
+    assert submit(server.client, late, seed=3).id != job
+
+
+def test_a_long_poll_answers_when_the_job_ends(server, late, measurement):
+    job = submit(server.client, late, seed=4).id
+    assert server.client.jobs.get(job, wait=0.1).status == "queued"
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.client.jobs.get, job, wait=3000)
+        report(server, claim(server), measurement=measurement)
+        assert waiting.result(30).status == "succeeded"
+
+
+def test_racing_requests_make_one_job_and_racing_workers_each_get_another(server, late):
+    with ThreadPoolExecutor(8) as pool:
+        jobs = {job.id for job in pool.map(lambda n: submit(server.client, late, seed=50 + n % 4), range(16))}
+        claims = [each for each in pool.map(lambda n: claim(server, f"racer-{n}"), range(8)) if each]
+    assert sorted(each["job"] for each in claims) == sorted(jobs)
+    assert len(jobs) == 4
+    for each in claims:
+        report(server, each, error=CRASH)
+
+
+def test_projects_take_turns_and_a_check_goes_before_a_study(server, early, late):
+    busy, other = in_project(server), in_project(server)
+    entries = [{"checkpoint": busy.checkpoints.upload(model).id} for model in (early, late)]
+    subject = {"dataset": "fashion-mnist", "examples": 16}
+    server.http.post("/v1/studies", json={"checkpoints": entries, **subject}, headers=busy.headers).raise_for_status()
+    request = {**entries[0], **subject, "seed": 1, "policy": {"limits": {"robust_loss": 9}}}
+    check = server.http.post("/v1/checks", json=request, headers=busy.headers).json()
+    theirs = [submit(other, late, seed=seed).id for seed in range(2)]
+    order = []
+    while job := claim(server):
+        order.append(job["job"])
+        report(server, job, error=CRASH)
+    assert [job for job in order if job not in theirs][0] == check["candidate_job"]  # noqa: RUF015
+    assert [job in theirs for job in order] in ([True, False] * 2 + [False] * 3, [False, True] * 2 + [False] * 3)
+
+
+def test_a_job_goes_only_to_a_worker_that_may_run_it(server, late):
+    on_gpu, by_user = submit(server.client, late, device="gpu").id, submit(user := in_project(server), late).id
+    assert claim(server, confined=False) is None
+    assert claim(server, headers=member(server, "worker", "elsewhere").headers) is None
+    assert claim(server, "a", headers=member(server, "worker", user.project).headers)["job"] == by_user
+    assert claim(server, "b") is None
+    assert claim(server, "c", device="cuda:1", confined=False)["job"] == on_gpu
+    assert {"b": False, "c": True}.items() <= {each.name: each.busy for each in server.client.workers()}.items()
+    user.jobs.cancel(by_user)
+    server.client.jobs.cancel(on_gpu)
+
+
+def test_a_workers_token_reaches_only_the_job_that_it_holds(server, early, late):
+    holder, other = (member(server, "worker").headers for _ in range(2))
+    stranger = server.client.checkpoints.upload(early).id
+    submit(server.client, late, seed=6)
+    job = claim(server, headers=holder)
+
+    def fetch(sha256, headers):
+        return server.http.get(f"/v1/workers/jobs/{job['job']}/files/{sha256}?attempt=1", headers=headers)
+
+    assert fetch(job["checkpoint"], holder).content == late.read_bytes()
+    assert (fetch(stranger, holder).status_code, fetch(job["checkpoint"], other).status_code) == (403, 409)
+    assert report(server, job, headers=other, error=CRASH) == 409
+    assert server.http.get(f"/v1/jobs/{job['job']}", headers=holder).status_code == 403
+    assert report(server, job, headers=holder, error=CRASH) == 204
+    assert fetch(job["checkpoint"], holder).status_code == 409
+
+
+def test_a_retried_check_is_one_check_and_cancelling_it_spares_jobs_that_others_want(server, early, late):
+    client = in_project(server)
+    wanted = submit(client, late)
+    request = {
+        "checkpoint": wanted.checkpoint,
+        "baseline": client.checkpoints.upload(early).id,
+        "dataset": "fashion-mnist",
+        "examples": 16,
+    }
+    headers = client.headers | {"Idempotency-Key": "run 7"}
+    first, second = (
+        server.http.post("/v1/checks", content=json.dumps(request), headers=headers).json() for _ in range(2)
+    )
+    assert (first["id"], first["candidate_job"]) == (second["id"], wanted.id)
+    assert client.checks.cancel(first["id"]).status == "cancelled"
+    assert [job.status for job in client.jobs.list()] == ["cancelled", "queued"]
+
+
+def test_too_much_work_is_refused(server, late):
+    client = in_project(server)
+    with refused("job_too_large", "FLATNESS_MAX_WORK"):
+        submit(client, late, examples=2000, preset="paper", sweeps=1000, average_radii="0.1,0.2")
+    jobs = [submit(client, late, seed=seed) for seed in range(6)]
+    with refused("queue_full"):
+        submit(client, late, seed=6)
+    client.jobs.cancel(jobs[0].id)
+    assert submit(client, late, seed=6).status == "queued"
+
+
+def test_two_servers_share_one_queue(server, late, measurement):
+    with Cluster(database=server.database) as second:
+        second.data_dir, second.broker = server.data_dir, server.broker
+        job = submit(second.serve(workers=0).client, late, seed=8).id
+        report(server, claim(server), measurement=measurement)
+        assert second.client.jobs.wait(job).status == "succeeded"
