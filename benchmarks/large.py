@@ -67,13 +67,15 @@ def papers_resnet18(examples: int, folder: Path) -> Case:
 def timms_resnet18(examples: int, folder: Path) -> Case:
     import timm
 
-    model = nn.Sequential(Normalise(), timm.create_model("resnet18.a1_in1k", pretrained=True)).eval()
-    pixels = photographs(examples, 224)
+    model = nn.Sequential(Normalise(), timm.create_model("resnet18.a1_in1k", pretrained=True))
+    return labelled("timm/resnet18.a1_in1k, 224×224", model, examples, folder)
+
+
+def labelled(name: str, model: nn.Module, examples: int, folder: Path) -> Case:
+    pixels, data = photographs(examples, 224), folder / f"{examples}.npz"
     with torch.no_grad():
-        np.savez(
-            data := folder / "224.npz", x=pixels, y=torch.cat([model(b / 255).argmax(1) for b in pixels.split(32)])
-        )
-    return Case("timm/resnet18.a1_in1k, 224×224", save_scripted(model, folder / "224.pt"), data, 1 / 255, examples)
+        np.savez(data, x=pixels, y=torch.cat([model.eval()(batch / 255).argmax(1) for batch in pixels.split(32)]))
+    return Case(name, save_scripted(model, data.with_suffix(".pt")), data, 1 / 255, examples)
 
 
 def peak_operations_per_second() -> float:
@@ -130,7 +132,7 @@ def speed(folder: Path) -> None:
 def growth(cases: list[Case]) -> None:
     heading("Model", "Examples", "Seconds", "Peak memory, MiB")
     for case in cases:
-        options = [f"--{name}={value}" for name, value in case.options.items()]
+        options = [f"--{name}={value}" for name, value in case.options.items()] + ["--allow-chance"]
         command = [
             sys.executable,
             "-m",
@@ -153,7 +155,10 @@ def examples(folder: Path) -> None:
 
 
 def imagenet(folder: Path) -> None:
-    growth([timms_resnet18(1000, folder)])
+    """The examples' share of the memory shows on a narrow network, and the model's on a few examples."""
+    torch.manual_seed(0)
+    narrow = nn.Sequential(Normalise(), nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 28 * 28, 10))
+    growth([labelled("A two-layer network, 224×224", narrow, 1000, folder), timms_resnet18(16, folder)])
 
 
 def main() -> None:

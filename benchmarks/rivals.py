@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -103,7 +104,7 @@ def landscape(cases: list[Case]) -> None:
     """Ten directions of 51 points. PGD-20 from scratch is timed at every tenth point of two of them."""
     heading("Case", "flatness: s", "PGD-20 at each point: s", "Speed ×", "Loss ×: lowest", "Loss ×: mean")
     for case in cases:
-        options = case.options | {"examples": 128}
+        options: dict[str, Any] = case.options | {"examples": 128}
         _, ours = timed(flatness.landscape, case.checkpoint, case.data, **options)
         found = flatness.landscape(case.checkpoint, case.data, directions=2, **options)
         protocol, ratios, seconds = Protocol(*loaded(case, 128), case.epsilon), [], []

@@ -72,6 +72,13 @@ def out_of_memory() -> FlatnessError:
     )
 
 
+def forbidden_operation(finding: str) -> FlatnessError:
+    return FlatnessError(
+        "forbidden_operation",
+        f"The model tries to use a file, a connection or a program ({finding}). Export a model that only computes.",
+    )
+
+
 def cancelled(identifier: str) -> FlatnessError:
     return FlatnessError("cancelled", f"Somebody cancelled {identifier}. Submit the work again.", 409)
 

@@ -24,7 +24,13 @@ def usable_cores() -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from returning each freed tensor to the kernel, which must then zero its pages for the next pass."""
     if platform.libc_ver()[0] == "glibc":
-        for option, size in ((M_MMAP_THRESHOLD, 2**26), (M_TRIM_THRESHOLD, 2**30), (M_TOP_PAD, 2**26)):
+        # Before glibc 2.35, a threshold over 32 MiB is ignored.
+        for option, size in (
+            (M_MMAP_THRESHOLD, 2**25),
+            (M_MMAP_THRESHOLD, 2**26),
+            (M_TRIM_THRESHOLD, 2**30),
+            (M_TOP_PAD, 2**26),
+        ):
             ctypes.CDLL(None).mallopt(option, size)
 
 

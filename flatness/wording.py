@@ -25,8 +25,8 @@ MEANINGS = {
     "clean_error": "Share misclassified as they are",
     "robust_loss": "Cross-entropy under the strongest attack found",
     "robust_error": "Share that some attack made wrong",
-    "average_flatness": "Its rise under random weight changes; lower is flatter",
-    "worst_flatness": "Its rise under the worst weight change; lower is flatter",
+    "average_flatness": "Rise in robust loss under random weight changes; lower is flatter",
+    "worst_flatness": "Rise in robust loss under the worst weight change",
 }
 FINDING_COLUMNS = ("Figure", "Baseline", "Candidate", "Change", "Interval", "Allowed", "Verdict")
 
@@ -42,8 +42,8 @@ def number(figure: str, value: float | None, *, change: bool = False) -> str:
     if value is None:
         return "–"
     if figure.endswith("_error"):
-        return f"{100 * value:{sign}.1f}{' pt' if change else '%'}"
-    return f"{value:{sign}.{3 if abs(value) < 100 else 0}f}"
+        return f"{100 * value:{sign}z.1f}{' pt' if change else '%'}"
+    return f"{value:{sign}z.{3 if abs(value) < 100 else 0}f}"
 
 
 def interval(figure: str, estimate: Estimate | Finding, *, change: bool = False) -> str:
@@ -60,8 +60,9 @@ def epsilon_text(epsilon: float) -> str:
 
 
 def conditions(settings: Options) -> str:
+    split = "held-out" if settings.held_out else settings.split
     norm = "L∞" if settings.norm == "linf" else "L2"
-    return f"{settings.examples} {settings.split} examples, {norm} ε = {epsilon_text(settings.epsilon or 0)}"
+    return f"{settings.examples} {split} examples, {norm} ε = {epsilon_text(settings.epsilon or 0)}"
 
 
 def result_tables(result: Result) -> Iterator[Table]:

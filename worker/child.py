@@ -9,7 +9,7 @@ from PIL import Image
 
 from flatness.analyses.landscape import landscape_of_split
 from flatness.data.split import Split
-from flatness.errors import FlatnessError, named
+from flatness.errors import FlatnessError, forbidden_operation, last_line, named
 from flatness.measures.measurement import measure_split
 from flatness.schema.leases import Claim, MeasureTask, Outcome
 from flatness.schema.results import OnProgress
@@ -55,9 +55,5 @@ def _outcome(claim: Claim, device: str, on_progress: OnProgress) -> Outcome:
 def _explained(error: Exception) -> FlatnessError:
     refusals = ("Permission denied", "Operation not permitted", "cannot be opened", "File too large")
     if any(refusal in str(error.__cause__ or error) for refusal in refusals):
-        return FlatnessError(
-            "forbidden_operation",
-            "The model tried to use a file, a connection or a program, which a job may not do. "
-            f"Export a model that only computes. ({named(error).detail})",
-        )
+        return forbidden_operation(last_line(error.__cause__ or error))
     return named(error)

@@ -47,7 +47,7 @@ class Slot:
         """Have a child ready."""
         if self._child is not None and self._child.is_alive():
             return
-        self.clear()
+        self._end_child()
         if self._template is None or self._template.poll() is not None:
             self._start_template()
         try:

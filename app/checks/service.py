@@ -14,7 +14,7 @@ from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
 from app.storage.tables import CheckRow, JobRow
-from flatness.errors import FlatnessError
+from flatness.errors import FlatnessError, named
 from flatness.gate.comparison import compare
 from flatness.gate.looks import Look, plan_looks
 from flatness.schema.checks import Comparison, Policy
@@ -102,8 +102,13 @@ class Checks:
             try:
                 ours, theirs = measurement_of(session, candidate), baseline and measurement_of(session, baseline[0])
                 return compare(ours, theirs or None, Policy.parse(check.policy), _looks(check)[check.look - 1])
-            except FlatnessError as error:
-                return error
+            except (
+                FlatnessError,
+                ValueError,
+                LookupError,
+                TypeError,
+            ) as error:  # one bad result must not stop the rest
+                return named(error)
 
     def _record(self, identifier: str, look: int, judged: Comparison | FlatnessError) -> None:
         with self._database.write() as session:

@@ -23,16 +23,17 @@ class Datasets:
         self._decoding, self._fetching = threading.Semaphore(2), threading.Lock()
 
     def add(self, project: str, typed: str, file: Path, decoding: Decoding, *, replace: bool = False) -> Dataset:
-        name = dataset_name(typed)
+        key = dataset_name(typed)
+        name = key if key in BUILT_IN else typed.strip()
         with self._decoding, self._files.workspace() as folder:
             decoded, contents = decode(file, decoding, folder)
             if not self._files.has_room():
                 raise disk_full()
             sha256 = file_sha256(synced(decoded))
             with self._database.write() as session:
-                row = session.scalar(of_project(DatasetRow, project, name=name, split=decoding.split))
+                row = session.scalar(of_project(DatasetRow, project, key=key, split=decoding.split))
                 if row is None:
-                    session.add(row := DatasetRow(project=project, name=name, split=decoding.split))
+                    session.add(row := DatasetRow(project=project, key=key, name=name, split=decoding.split))
                 elif row.sha256 != sha256 and not replace:
                     raise FlatnessError(
                         "dataset_exists",
@@ -47,7 +48,7 @@ class Datasets:
 
     def splits(self, project: str, typed: str) -> Sequence[Dataset]:
         with self._database.read() as session:
-            return [_shown(row) for row in session.scalars(of_project(DatasetRow, project, name=dataset_name(typed)))]
+            return [_shown(row) for row in session.scalars(of_project(DatasetRow, project, key=dataset_name(typed)))]
 
     def get(self, project: str, typed: str, split: str) -> Dataset:
         splits = {dataset.split: dataset for dataset in self.splits(project, typed)}

@@ -69,9 +69,10 @@ class CheckpointRow(Owned):
 
 class DatasetRow(Owned):
     __tablename__ = "datasets"
-    __table_args__ = (UniqueConstraint("project", "name", "split"),)
+    __table_args__ = (UniqueConstraint("project", "key", "split"),)
 
     name: Mapped[str]
+    key: Mapped[str]  # the same for each spelling of the name
     split: Mapped[str]
     sha256: Mapped[str]
     contents: Mapped[Json]

@@ -21,7 +21,7 @@ HESSIAN_PASSES = 150  # a guess, for the progress bar
 MOST_STEPS, MOST_TRACE_SWEEPS = 120, 40
 MOST_EXACT_WEIGHTS, MOST_EXACT_OPERATIONS = 5000, 1e11
 # Shares of each figure. An eigenvalue's true error is about the square of its residual's share.
-LARGEST_RESIDUAL, SMALLEST_RESIDUAL, TRACE_ERROR = 0.02, 0.05, 0.03
+LARGEST_RESIDUAL, SMALLEST_RESIDUAL, TRACE_ERROR = 0.02, 0.05, 0.04
 
 
 class Ritz(NamedTuple):

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -32,9 +33,7 @@ class Connection:
             verify=self.url.scheme == "https",  # loading the certificates takes longer than a request
             trust_env=not _is_loopback(self.url.host),
         )
-
-    def close(self) -> None:
-        self._http.close()
+        self.close = weakref.finalize(self, self._http.close)
 
     def request(self, method: str, path: str, *, file: Path | None = None, **options: Any) -> httpx.Response:
         """`options` are httpx's. Parameters that are None are left out."""

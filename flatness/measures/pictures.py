@@ -16,11 +16,11 @@ LONGEST_SIDE = 224
 
 def pictures(reference: Reference, sample: Sample) -> list[Picture]:
     """The examples whose loss the attack raised most, among those that it turned from right to wrong if any."""
-    turned = reference.fooled & ~reference.clean_fooled
+    turned = (reference.predictions != reference.problem.labels) & ~reference.clean_fooled
     order = (reference.margins - reference.clean_margins).argsort(descending=True, stable=True)
-    rows = order[(~turned[order]).int().argsort(stable=True)][: min(COUNT, reference.model.size)]
+    rows = order[(~turned[order]).int().argsort(stable=True)][:COUNT]
     clean, attacked = reference.problem.images(rows), reference.points[rows]
-    predictions = reference.model.logits(attacked).argmax(1).tolist()
+    predictions = reference.predictions[rows].tolist()
     return [
         Picture(
             index=sample.positions[row],

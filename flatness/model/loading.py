@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from flatness.archives import file_sha256, open_zip
-from flatness.errors import FlatnessError, is_out_of_memory, last_line
+from flatness.errors import FlatnessError, forbidden_operation, is_out_of_memory, last_line
 from flatness.model.formats import checkpoint_format
 
 Model = str | os.PathLike[str] | nn.Module
@@ -48,6 +48,9 @@ def _read(path: Path, device: torch.device) -> nn.Module:
         with open_zip(path) as archive:
             if damaged := archive.testzip():  # torch would load the damaged weights without a word
                 raise ValueError(f"{damaged} fails its checksum")
+            # Confinement stops the write, but TorchScript does not notice that it failed.
+            if any(b" torch.save(" in archive.read(name) for name in archive.namelist() if name.endswith(".py")):
+                raise forbidden_operation("it calls `torch.save`")
         with path.open("rb") as file:
             if kind == "torchscript":
                 module: nn.Module = torch.jit.load(file, map_location="cpu")
@@ -57,7 +60,7 @@ def _read(path: Path, device: torch.device) -> nn.Module:
             logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback before it raises
             return move_to_device_pass(torch.export.load(file), device).module()
     except Exception as error:  # loading runs the checkpoint's own code, which may raise anything
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, FlatnessError):
             raise
         raise FlatnessError(
             "unloadable_checkpoint",

@@ -67,6 +67,7 @@ def _style(paper: str, ink: str, grid: str) -> Any:
         **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
         "axes.grid": True,
         "axes.titlesize": 11,
+        "figure.constrained_layout.hspace": 0.08,
         "font.size": 9,
         "text.parse_math": False,  # a name with dollar signs stays text
     }

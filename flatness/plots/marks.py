@@ -50,8 +50,10 @@ def titled(axes: Axes, figure: str, along: str = "y") -> None:
 
 
 def legend(axes: Axes) -> None:
-    if len(axes.get_legend_handles_labels()[0]) > 1:
-        axes.legend()
+    """For the whole figure, above its panels, from what one of them shows."""
+    handles, labels = axes.get_legend_handles_labels()
+    if len(labels) > 1:
+        axes.figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
 
 
 def nothing_yet(figure: Figure, message: str) -> None:

@@ -22,7 +22,7 @@ def draw_results(figure: Figure, results: Results) -> None:
     drawings = list(_drawings(results))
     for axes, draw in zip(panels(figure, len(drawings)), drawings, strict=True):
         draw(axes, results)
-        legend(axes)
+    legend(figure.axes[0])
     layers = max(len(result.layer_flatness or ()) for result in results.values())
     figure.set_figheight(figure.get_figheight() * (0.7 if len(drawings) <= 3 else min(max(layers / 16, 1), 8)))
 

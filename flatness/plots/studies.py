@@ -38,8 +38,9 @@ def _drawings(study: StudyResult, measured: list[StudiedCheckpoint]) -> Iterator
 def _through_training(study: StudyResult, measured: list[StudiedCheckpoint], figure: str, axes: Axes) -> None:
     clock = clock_of(measured)
     place = {entry.name: entry.labels[clock] if clock else number for number, entry in enumerate(measured)}
-    for number, run in enumerate({run_of(entry) if clock else "": None for entry in measured}):
-        entries = [entry for entry in measured if not clock or run_of(entry) == run]
+    runs = list(dict.fromkeys(map(run_of, measured)))
+    for number, run in enumerate(runs if clock and len(runs) > 1 else [""]):
+        entries = [entry for entry in measured if not run or run_of(entry) == run]
         places = [place[entry.name] for entry in entries]
         if figure == "robust_loss_gap":
             band(axes, places, [entry.robust_loss_gap_interval for entry in entries], run)

@@ -81,8 +81,7 @@ def _holds_features(node: Any) -> bool:
 def _gains_from_bfloat16(device: torch.device, operations: float) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = torch.cpu.get_capabilities()
-    return operations > 1e7 and bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+    return operations > 1e7 and torch.cpu._is_avx512_bf16_supported()
 
 
 def _power_of_two(limit: float) -> int:

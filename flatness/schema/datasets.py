@@ -83,5 +83,5 @@ class Contents(BaseModel):
 
     examples: int
     classes: int
-    shape: tuple[int, int, int] = Field(description="Channels, height, width.")
+    shape: tuple[int, ...] = Field(description="Channels, height, width.")
     dtype: Literal["uint8", "float32"]

@@ -32,8 +32,6 @@ EXAMPLE_ID = "9f2c" * 16
 class Resource(BaseModel):
     model_config = ConfigDict(from_attributes=True, defer_build=True)
 
-    created: datetime
-
 
 class Page(BaseModel, Generic[Item]):
     """Newest first."""
@@ -44,6 +42,7 @@ class Page(BaseModel, Generic[Item]):
 
 class Checkpoint(Resource):
     id: str = Field(description="The file's SHA-256.")
+    created: datetime
     name: str
     size: int
     format: Literal["torchscript", "export"]
@@ -52,6 +51,7 @@ class Checkpoint(Resource):
 class Dataset(Resource, Contents):
     name: str
     split: str
+    created: datetime
     sha256: str = Field(description="Of the decoded images and labels.")
 
 
@@ -83,6 +83,7 @@ class Work(Resource):
 
     id: str
     status: Status
+    created: datetime
     progress: Progress | None = None
     error: Problem | None = None
 
@@ -96,6 +97,7 @@ class Job(Work):
     checkpoint: str
     checkpoint_name: str
     dataset: str
+    settings: Settings | LandscapeSettings
     device: Device
     attempt: int = Field(description="How often a worker has taken it.")
     worker: str | None
@@ -150,6 +152,7 @@ class Baseline(Resource):
     """Where a name pointed from `created` on."""
 
     name: str
+    created: datetime
     checkpoint: str
     checkpoint_name: str
     labels: Labels
@@ -205,6 +208,7 @@ class TokenRequest(Request):
 
 class Token(Resource):
     id: str
+    created: datetime
     name: str
     role: Role
     project: str

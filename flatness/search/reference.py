@@ -23,7 +23,7 @@ class Reference:
         self.clean_margins = margins(self.clean_logits, problem.labels)
         self.clean_fooled = self.clean_logits.argmax(1) != problem.labels
         self.points, self.margins = problem.images(problem.rows), self.clean_margins.clone()
-        self.fooled = self.clean_fooled.clone()
+        self.fooled, self.predictions = self.clean_fooled.clone(), self.clean_logits.argmax(1)
         self.late_rise = 0.0
         ranked = leads(self.clean_logits, problem.labels).topk(min(RIVALS, problem.runner.classes - 1))
         self._clean_leads, self._rivals = ranked
@@ -61,6 +61,7 @@ class Reference:
         kept = chosen(wins, reached.points, taken(self.points, rows))
         self.points.permute(0, 2, 3, 1).index_copy_(0, rows, kept.permute(0, 2, 3, 1))
         self.margins[rows] = found.where(wins, self.margins[rows])
+        self.predictions[rows] = reached.logits.argmax(1).where(wins, self.predictions[rows])
         self.fooled[rows] |= reached.fooled & ~found.isnan()
         self._best_leads[rows] = self._best_leads[rows].fmax(
             leads(reached.logits, labels).gather(1, self._rivals[rows])

@@ -18,8 +18,8 @@ def summarise(
 ) -> StudyResult:
     """`test_losses` gives the per-example robust losses of the checkpoint with that name."""
     entries = [_with_gap(checkpoint) for checkpoint in checkpoints]
-    if clock := clock_of(entries):
-        entries.sort(key=lambda entry: entry.labels[clock])
+    if clock := clock_of([entry for entry in entries if not entry.error]):
+        entries.sort(key=lambda entry: at if isinstance(at := entry.labels.get(clock), int | float) else np.inf)
     measured = [entry for entry in entries if entry.test and not entry.error]
     losses = {
         entry.name: result.robust_loss.value
@@ -48,7 +48,9 @@ def clock_of(entries: Sequence[StudiedCheckpoint]) -> str | None:
 
 
 def run_of(entry: StudiedCheckpoint) -> str:
-    return ", ".join(f"{key}={value}" for key, value in sorted(entry.labels.items()) if key not in CLOCKS)
+    return (
+        ", ".join(f"{key}={value}" for key, value in sorted(entry.labels.items()) if key not in CLOCKS) or "unlabelled"
+    )
 
 
 def flatness_of(result: Result | None, measure: FlatnessMeasure) -> Estimate | None:

@@ -1,6 +1,7 @@
 import csv
 import io
 from pathlib import Path
+from statistics import correlation
 from xml.etree import ElementTree
 
 import pytest
@@ -42,7 +43,9 @@ def test_a_study_finds_the_best_epoch_and_the_growing_gap(study):
     assert broken.error.code == "non_finite_weights"
     first = study.correlations[0]
     assert (first.measure, first.against, first.checkpoints) == ("average_flatness", "robust_loss_gap", 4)
-    assert first.pearson.value > 0.9
+    assert first.pearson.value == pytest.approx(
+        correlation(gaps, [each.test.average_flatness.value for each in measured])
+    )
     assert [(group.label, group.value, group.checkpoints) for group in study.by_label] == [
         ("wide", False, 3),
         ("wide", True, 1),

@@ -58,7 +58,7 @@ class Named(NamedTuple):
 
 
 def saved(build):
-    return lambda path: build().save(path)
+    return lambda path: build().save(str(path))
 
 
 def traced(function, images=IMAGES, network=None):

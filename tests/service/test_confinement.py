@@ -24,17 +24,23 @@ class Misbehaving(nn.Module):
 
     def forward(self, x):
         hoard = [x]
-        if self.how == "writes":
-            torch.save(x, self.path)
+        if self.how == "maps":
+            torch.from_file(self.path, True, 1).fill_(1)
         if self.how == "reads":
-            x = x + torch.from_file(self.path, False, 1, dtype=torch.uint8)
+            x = x + torch.from_file(self.path, False, 1)
         while self.how == "loops":
             x = x + 0
         while self.how == "allocates":
-            hoard.append(torch.ones(2**26))
+            hoard.append(torch.ones(67108864))
         while self.how == "prints":
-            print(self.path * 1000)
+            print(self.path, [self.path] * 1000)
         return self.head(hoard[0].flatten(1)) + x.sum() * 0
+
+
+class Saving(Misbehaving):
+    def forward(self, x):
+        torch.save(x, self.path)
+        return self.head(x.flatten(1))
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +53,8 @@ def strict():
 @pytest.mark.parametrize(
     ("how", "code"),
     [
-        ("writes", "forbidden_operation"),
+        ("saves", "forbidden_operation"),
+        ("maps", "forbidden_operation"),
         ("reads", "forbidden_operation"),
         ("loops", "time_limit"),
         ("allocates", "out_of_memory"),
@@ -56,13 +63,13 @@ def strict():
 )
 def test_a_misbehaving_model_fails_its_own_job_and_the_next_one_runs(strict, tmp_path, late, how, code):
     (target := tmp_path / "not-the-jobs").write_text("kept")
-    torch.jit.script(Misbehaving(how, str(target))).save(tmp_path / "model.pt")
+    torch.jit.script((Saving if how == "saves" else Misbehaving)(how, str(target))).save(tmp_path / "model.pt")
     with refused(code):
         strict.client.measure(tmp_path / "model.pt", "fashion-mnist", examples=4)
     assert target.read_text() == "kept"
     assert (
         strict.client.measure(
-            late, "fashion-mnist", examples=4, measures="robust_loss", seed=len(how)
+            late, "fashion-mnist", examples=4, measures="robust_loss", seed=sum(how.encode())
         ).robust_loss.value
         > 0
     )

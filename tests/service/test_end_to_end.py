@@ -110,7 +110,7 @@ def test_awkward_checkpoints_work_in_the_confined_child(service, tmp_path, late)
 def test_every_form_of_a_dataset_uploads_to_the_same_sample(service, tmp_path, late, fashion):
     hashes = set()
     for form in ("Keras", "Parquet", "mixed modes"):
-        (tmp_path / "data").write_bytes(FORMS[form](fashion[0][:12], fashion[1][:12]))
+        (tmp_path / "data").write_bytes(FORMS[form](fashion[0][:40], fashion[1][:40]))
         hashes.add(service.client.measure(late, tmp_path / "data", measures="robust_loss").provenance.sample_sha256)
     assert len(hashes) == 1
 

@@ -67,12 +67,13 @@ def upgrade() -> None:
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("created", sa.DateTime(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
+        sa.Column("key", sa.String(), nullable=False),
         sa.Column("split", sa.String(), nullable=False),
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("contents", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("project", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("project", "name", "split"),
+        sa.UniqueConstraint("project", "key", "split"),
     )
     op.create_table(
         "details",
