@@ -25,9 +25,24 @@ COPIES = (aten.detach.default, aten.detach_.default, aten.alias.default, aten.li
 class Interceptor(TorchDispatchMode):
     """Sees every operator below autograd, in TorchScript as in Python."""
 
+    _failure: Exception | None = None
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing here is compiled, and the guard against it takes a second to import
+
+    def run(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        # TorchScript passes on an error that came through Python without its message.
+        if self._failure is not None and str(error).rstrip().endswith("RuntimeError:"):
+            raise self._failure from None
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,7 @@ class _Recorder(Interceptor):
         arguments = self.nodes_of((args, kwargs)) if varies else None
         if in_place:
             self._keep_constants(tensors[0])
-        result = op(*args, **kwargs)
+        result = self.run(op, args, kwargs)
         if arguments is None:
             return result
         if Tag.data_dependent_output in op.tags or _shape_depends_on_values(op, tensors):

@@ -36,7 +36,7 @@ class Mending(Interceptor):
         args, kwargs = map_aggregate((args, kwargs or {}), _in_float32)
         kind, source = op.overloadpacket, args[0] if args else None
         known = self._squashed.pop(id(source), None) if op._schema.is_mutable else self._squashed.get(id(source))
-        result = op(*args, **kwargs)
+        result = self.run(op, args, kwargs)
         if kind in SQUASHES:
             across_batch = len(args) > 1 and result.ndim > 1 and args[1] % result.ndim == 0
             if not across_batch:

@@ -204,7 +204,7 @@ REFUSED_BY_PROBES = {
     "three channels": (
         scripted(lambda: nn.Sequential(nn.Conv2d(3, 10, 28), nn.Flatten())),
         "model_failed",
-        "N×1×28×28",
+        "to have 3 channels",
     ),
     "untrained": (
         scripted(edited(lambda net: net.head.weight.copy_(net.head.weight.roll(3, 0)))),

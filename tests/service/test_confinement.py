@@ -25,7 +25,7 @@ class Misbehaving(nn.Module):
     def forward(self, x):
         hoard = [x]
         if self.how == "maps":
-            torch.from_file(self.path, True, 1).fill_(1)
+            x = x + torch.from_file(self.path, True, 1).fill_(1)
         if self.how == "reads":
             x = x + torch.from_file(self.path, False, 1)
         while self.how == "loops":
