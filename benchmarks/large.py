@@ -61,7 +61,7 @@ def papers_resnet18(examples: int, folder: Path) -> Case:
     network.conv1, network.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
     model = nn.Sequential(Enlarge(), Normalise(), network)
     list(train(model, torch.optim.lr_scheduler.CosineAnnealingLR(torch.optim.Adam(model.parameters()), 2), 2))
-    return Case("The paper's ResNet-18, 32×32", save_scripted(model, folder / "32.pt"), TEST_DATA, 0.1, examples)
+    return Case("The paper's ResNet-18, 32×32", save_scripted(model, folder / "paper.pt"), TEST_DATA, 0.1, examples)
 
 
 def timms_resnet18(examples: int, folder: Path) -> Case:

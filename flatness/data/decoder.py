@@ -13,7 +13,7 @@ from flatness.errors import FlatnessError, Problem, disk_full
 from flatness.schema.datasets import Contents, Decoding
 
 SECONDS = 1800
-MEMORY_BYTES = 3 * limits.UNPACKED_BYTES
+MEMORY_BYTES = min(3 * limits.UNPACKED_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 DECODED = "decoded"
 
 

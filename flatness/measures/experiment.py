@@ -18,7 +18,7 @@ from flatness.measures.tracking import Tracker
 from flatness.model.classifier import Classifier
 from flatness.model.loading import Model, load
 from flatness.probes.accuracy import check_accuracy
-from flatness.probes.behaviour import check_behaviour
+from flatness.probes.behaviour import check_behaviour, require_finite
 from flatness.probes.masking import GradientHealth, check_gradients
 from flatness.runner.engines import Want
 from flatness.runner.plan import plan_for
@@ -48,6 +48,7 @@ class Experiment:
     def robust_loss(self, schedule: ReferenceSchedule) -> tuple[Reference, Evidence]:
         with self.tracker.stage("robust loss", schedule.passes):
             reference = Reference(self.problem)
+            require_finite(reference.clean_logits)
             reference.search(schedule)
             return reference, self._evidence(reference, check_gradients(reference))
 

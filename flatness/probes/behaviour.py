@@ -10,12 +10,7 @@ from flatness.model.classifier import Classifier
 def check_behaviour(classifier: Classifier, images: Tensor) -> None:
     """Needs two images or more."""
     logits = classifier(images)
-    if not logits.isfinite().all():
-        raise FlatnessError(
-            "non_finite_output",
-            "The model's scores are NaN or infinite on the dataset's own images. "
-            "Look for a division by zero or a diverged layer, and check that it takes images in [0, 1].",
-        )
+    require_finite(logits)
     tolerance = 1e-4 * (logits - logits.mean(1, keepdim=True)).abs().max() + 1e-6 * logits.abs().max()
     if (classifier(images) - logits).abs().max() > tolerance:
         raise FlatnessError(
@@ -35,4 +30,13 @@ def check_behaviour(classifier: Classifier, images: Tensor) -> None:
             "batch_dependent_model",
             "A batch norm uses its batch's statistics, so this model was traced or exported in training mode. "
             "Call `model.eval()` before exporting.",
+        )
+
+
+def require_finite(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise FlatnessError(
+            "non_finite_output",
+            "The model's scores are NaN or infinite on the dataset's own images. "
+            "Look for a division by zero or a diverged layer, and check that it takes images in [0, 1].",
         )

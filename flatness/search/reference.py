@@ -57,7 +57,7 @@ class Reference:
         """Keep what is worse than anything so far. Threads may offer different rows at once."""
         labels = self.problem.labels[rows]
         found = margins(reached.logits, labels)
-        wins = found > self.margins[rows]
+        wins = (found > self.margins[rows]) & found.isfinite()
         kept = chosen(wins, reached.points, taken(self.points, rows))
         self.points.permute(0, 2, 3, 1).index_copy_(0, rows, kept.permute(0, 2, 3, 1))
         self.margins[rows] = found.where(wins, self.margins[rows])

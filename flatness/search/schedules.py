@@ -40,7 +40,7 @@ class ReferenceSchedule:
     refine: Run = Run(())  # from each example's best point
     polish: Waves | None = None
     breaking: tuple[Run, ...] = ()  # against each rival class, on examples that are not yet misclassified
-    breaking_share: float = 0.0  # runs per example, spent on the likeliest
+    breaking_share: float = 0.0  # runs per example. Under 1, they go to the examples nearest to breaking.
     queries: int = 0  # without gradients, on those same examples
 
     @property

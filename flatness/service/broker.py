@@ -14,7 +14,9 @@ EMBEDDED = "filesystem://"
 def celery_for(url: str) -> Celery:
     """`url` is Redis's, or `filesystem://FOLDER` for processes on one machine."""
     options: dict[str, object] = {"socket_timeout": 5, "socket_connect_timeout": 2, "socket_keepalive": True}
+    transport = None
     if url.startswith(EMBEDDED):
+        transport = "flatness.service.folder_transport:Transport"
         folder = Path(url.removeprefix(EMBEDDED))
         (folder / "messages").mkdir(parents=True, exist_ok=True)
         url, messages = f"{EMBEDDED}localhost", str(folder / "messages")
@@ -24,6 +26,7 @@ def celery_for(url: str) -> Celery:
         raise FlatnessError("invalid_setting", "The broker must be redis://HOST:PORT/0 or filesystem://FOLDER.")
     celery = Celery("flatness", broker=url, set_as_current=False)
     celery.conf.update(
+        broker_transport=transport,
         broker_transport_options=options,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,

@@ -95,3 +95,11 @@ def test_one_score_for_two_classes_is_the_log_odds_of_the_second(network, fashio
     one = Around(lambda net, x: torch.diff(net(x)[:, :2]).sigmoid(), network)
     expected, found = (flatness.measure(model, (images, labels), **QUICK) for model in (both, one))
     assert found.per_example.robust_loss == pytest.approx(expected.per_example.robust_loss, abs=1e-3)
+
+
+def test_scores_that_are_not_finite_for_a_single_image_are_refused(network, fashion):
+    images = fashion[0][:64].copy()
+    images[40] = 0
+    standardising = Around(lambda net, x: net(x / x.amax((1, 2, 3), keepdim=True)), network)
+    with refused("non_finite_output"):
+        flatness.measure(standardising, (images, fashion[1][:64]), epsilon=0.1)

@@ -124,7 +124,8 @@ def test_schemathesis_finds_no_failure_and_no_departure_from_the_schema(tmp_path
     with Cluster().serve(workers=0, environment={"HF_HUB_OFFLINE": "1"}) as cluster:
         cluster.client.jobs.cancel(submit(stocked(cluster).client, late).id)
         (tmp_path / "schemathesis.toml").write_text('[parameters]\n"query.wait" = 0\n')
-        checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
+        checks = "not_a_server_error,ignored_auth,status_code_conformance,content_type_conformance"
+        checks += ",response_schema_conformance"
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{cluster.url}/openapi.json", f"--checks={checks}"]
         options = [
             f"--header=Authorization: Bearer {TOKEN}",

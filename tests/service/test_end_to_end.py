@@ -180,3 +180,11 @@ def test_a_landscape_is_a_job_too(service, late):
         service.client.landscape(late, "fashion-mnist", **options).losses
         == flatness.landscape(late, TEST_DATA, **options).losses
     )
+
+
+def test_an_empty_message_in_the_embedded_broker_does_not_end_the_worker(service):
+    (message := service.data_dir / "broker" / "messages" / "0_0.flatness-any.msg").touch()
+    eventually(lambda: not message.exists())
+    assert service.http.get("/readyz").is_success
+    assert service.parts["server"].log.read_text().count("The worker is ready") == 1
+    assert "Traceback" not in service.parts["server"].log.read_text()
