@@ -41,6 +41,7 @@ def _read_variables(command: Any) -> None:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal can show ε
     command = typer.main.get_command(cli)
     _read_variables(command)
     with exiting_on_errors():

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from flatness.schema.requests import Request
+from flatness.schema.requests import Request, explained
 from flatness.schema.results import Figures, Result
 
 Figure = Literal["clean_error", "robust_error", "robust_loss", "average_flatness", "worst_flatness"]
@@ -12,8 +12,12 @@ Verdict = Literal["passed", "regressed", "undecided"]
 
 Amount = Annotated[float, Field(ge=0, le=1e6, strict=True)]
 Share = Annotated[float, Field(ge=0, lt=1, strict=True)]
-# A number in the figure's own unit; a percentage of the baseline's value, as "5%"; or "off".
-Tolerance = Amount | Annotated[str, Field(pattern=r"^([0-9]{1,4}(\.[0-9]{1,6})? ?%|off)$")]
+Tolerance = Annotated[
+    Amount | Annotated[str, Field(pattern=r"^([0-9]{1,4}(\.[0-9]{1,6})? ?%|off)$")],
+    explained(
+        'a number in the figure\'s unit (without quotes), a percentage of the baseline\'s value ("5%"), or "off"'
+    ),
+]
 
 
 class Tolerances(Request):

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from flatness.errors import Problem
+from flatness.schema.requests import explained
 from flatness.schema.results import Landscape, Measurement, Progress
 from flatness.schema.settings import LandscapeSettings, Settings
 
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$"), explained("an upload's `id`, which is its SHA-256")]
 
 
 class WorkerInfo(BaseModel):

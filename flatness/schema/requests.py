@@ -1,9 +1,9 @@
 """How any request is read: strictly, and with errors that say what to change."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WrapValidator, model_validator
 
 from flatness.errors import FlatnessError, nearest
 
@@ -62,3 +62,15 @@ def one_of(literal: Any) -> BeforeValidator:
         return name
 
     return BeforeValidator(read)
+
+
+def explained(sentence: str) -> WrapValidator:
+    """One sentence for a union's failure, in place of a complaint from each of its members."""
+
+    def read(value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"{repr(value)[:50]} is not {sentence}.") from None
+
+    return WrapValidator(read)

@@ -9,7 +9,7 @@ from flatness.errors import Problem
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import Contents, Decoding
 from flatness.schema.leases import Sha256, WorkerInfo
-from flatness.schema.requests import Request, one_of
+from flatness.schema.requests import Request, explained, one_of
 from flatness.schema.results import Landscape, Progress, Result
 from flatness.schema.settings import LandscapeSettings, Settings, SplitName
 from flatness.schema.studies import Labels, Name, StudyResult
@@ -23,8 +23,16 @@ Device = Literal["any", "gpu"]
 ALL_PROJECTS = "*"
 
 # These stand in URLs and, for a local baseline, in a path.
-Handle = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_. -]*$", max_length=100)]
-BaselineName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63)]
+Handle = Annotated[
+    str,
+    StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_. -]*$", max_length=100),
+    explained("a name of up to 100 letters, digits, dots, hyphens and underscores"),
+]
+BaselineName = Annotated[
+    str,
+    StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=63),
+    explained("a name of up to 63 letters, digits, dots, hyphens and underscores"),
+]
 
 EXAMPLE_ID = "9f2c" * 16
 
@@ -115,7 +123,9 @@ class CheckRequest(Settings, Subject):
         }
     )
 
-    baseline: Sha256 | BaselineName | None = Field(None, description="An upload's `id`, or a baseline's name.")
+    baseline: Annotated[Sha256 | BaselineName, explained("an upload's `id` or a baseline's name")] | None = Field(
+        None, description="An upload's `id`, or a baseline's name."
+    )
     policy: Policy = Policy()
     labels: Labels = {}
 

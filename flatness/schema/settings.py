@@ -8,6 +8,7 @@ from flatness.errors import FlatnessError, nearest
 from flatness.schema.requests import Request, one_of
 
 DEFAULT_EXAMPLES, MOST_EXAMPLES = 1000, 100_000
+LONGEST_LIST = 16
 DEFAULT_EPSILON = {"linf": 8 / 255, "l2": 0.5}
 
 Norm = Literal["linf", "l2"]
@@ -33,7 +34,9 @@ def read_fraction(value: object) -> object:
 def read_list(value: object) -> object:
     """A list may be typed as one text with commas, as it is on the command line."""
     if isinstance(value, str):
-        return [part.strip() for part in value.split(",") if part.strip()]
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    if isinstance(value, list | tuple) and len(value) > LONGEST_LIST:
+        raise ValueError(f"Give at most {LONGEST_LIST} values.")
     return [value] if isinstance(value, int | float) else value
 
 
@@ -46,7 +49,6 @@ SplitName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$", t
 Number = Annotated[float, Field(ge=0, le=1000), BeforeValidator(read_fraction, json_schema_input_type=float | str)]
 Numbers = Annotated[
     tuple[Number, ...],
-    Field(max_length=16),
     BeforeValidator(read_list),
     AfterValidator(lambda numbers: tuple(sorted(set(numbers)))),
 ]
@@ -86,7 +88,7 @@ def read_normalization(value: object) -> object:
     if "/" in value:
         return dict(zip(("mean", "std"), value.split("/", 1), strict=True))
     for name, normalization in NORMALIZATIONS.items():
-        if [*filter(str.isalnum, name)] == [*filter(str.isalnum, value.lower())]:
+        if [*filter(str.isalnum, name)] == [*filter(str.isalnum, value[:100].lower())]:
             return normalization
     raise ValueError(f"Unknown preset {value[:100]!r}. {nearest(value, NORMALIZATIONS)}")
 
@@ -156,7 +158,7 @@ class Settings(Options):
 
     measures: Annotated[
         tuple[Annotated[Measure, one_of(Measure)], ...],
-        Field(min_length=1, max_length=16),
+        Field(min_length=1),
         BeforeValidator(read_list),
         AfterValidator(in_standard_order),
     ] = Field(

@@ -2,13 +2,17 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, FiniteFloat, StringConstraints
 
 from flatness.errors import Problem
+from flatness.schema.requests import explained
 from flatness.schema.results import Estimate, Figures, Result
 
 Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
-LabelValue = bool | Annotated[int, Field(ge=-(2**53), le=2**53)] | float | Name
+LabelValue = Annotated[
+    bool | Annotated[int, Field(ge=-(2**53), le=2**53)] | FiniteFloat | Name | Literal[""],
+    explained("a finite number, true, false, or one line of at most 200 characters"),
+]
 Labels = Annotated[dict[Name, LabelValue], Field(max_length=32)]
 FlatnessMeasure = Literal["average_flatness", "worst_flatness", "clean_average_flatness", "clean_worst_flatness"]
 

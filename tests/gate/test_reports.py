@@ -59,7 +59,7 @@ def test_the_policy_is_found_above_the_working_folder_however_it_was_saved(tmp_p
     [
         (POLICY.replace("tolerances", "tolerance").encode(), "Did you mean 'tolerances'"),
         (POLICY.replace('"2%"', "2%").encode(), "line 4"),
-        (POLICY.replace("2%", "2,5%").encode(), "robust_loss"),
+        (POLICY.replace("2%", "2,5%").encode(), "robust_loss: '2,5%' is not a number"),
         (POLICY.encode("utf-16"), "UTF-8"),
         (b"[project]\n", "[tool.flatness]"),
     ],

@@ -23,10 +23,12 @@ def test_epsilon_is_a_number_or_a_fraction(typed):
         ({"epsilon": -0.1}, "greater than or equal to 0"),
         ({"epsilom": 0.1}, "Did you mean 'epsilon'"),
         ({"measures": ["avg_flatness"]}, "Did you mean 'average_flatness'"),
+        ({"measures": "ab," * 300_000}, "at most 16"),
         ({"preset": "fats"}, "Did you mean 'fast'"),
         ({"normalize": "imagnet"}, "Did you mean 'imagenet'"),
         ({"normalize": {"mean": [125, 123, 114], "std": [63]}}, "divide them by 255"),
     ],
+    ids=lambda value: str(value)[:40],
 )
 def test_a_mistake_is_refused_with_what_was_meant(fields, words):
     with refused("invalid_request", words):
