@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, FiniteFloat, StringConstraints
+from pydantic import BeforeValidator, Field, FiniteFloat, StringConstraints
 
 from flatness.errors import Problem
 from flatness.schema.requests import explained
@@ -13,7 +13,16 @@ LabelValue = Annotated[
     bool | Annotated[int, Field(ge=-(2**53), le=2**53)] | FiniteFloat | Name | Literal[""],
     explained("a finite number, true, false, or one line of at most 200 characters"),
 ]
-Labels = Annotated[dict[Name, LabelValue], Field(max_length=32)]
+
+
+def _at_most_32(labels: object) -> object:
+    """Before the values are looked at, so that a huge object is refused at once."""
+    if isinstance(labels, dict) and len(labels) > 32:
+        raise ValueError("Give at most 32 labels.")
+    return labels
+
+
+Labels = Annotated[dict[Name, LabelValue], BeforeValidator(_at_most_32)]
 FlatnessMeasure = Literal["average_flatness", "worst_flatness", "clean_average_flatness", "clean_worst_flatness"]
 
 

@@ -13,18 +13,18 @@ from kombu.utils.json import dumps
 from flatness.locations import replacing
 
 
-class Channel(filesystem.Channel):  # type: ignore[misc]
-    def _put(self, queue: str, payload: Any, **_: Any) -> None:
+class Channel(filesystem.Channel):
+    def _put(self, queue: str, message: Any, **_: Any) -> None:
         # kombu writes in place, so a worker could take the empty file, and would die of it.
         with replacing(Path(self.data_folder_out, f"{time.time_ns()}_{uuid.uuid4()}.{queue}.msg")) as draft:
-            draft.write_text(dumps(payload))
+            draft.write_text(dumps(message))
 
-    def _get(self, queue: str) -> Any:
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
         try:
             return super()._get(queue)
         except (ValueError, ChannelError):  # another worker has it, or a power cut emptied it
             raise Empty from None
 
 
-class Transport(filesystem.Transport):  # type: ignore[misc]
+class Transport(filesystem.Transport):
     Channel = Channel
