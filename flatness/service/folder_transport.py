@@ -14,10 +14,10 @@ from flatness.locations import replacing
 
 
 class Channel(filesystem.Channel):
-    def _put(self, queue: str, message: Any, **_: Any) -> None:
+    def _put(self, queue: str, payload: Any, **_: Any) -> None:  # type: ignore[override]
         # kombu writes in place, so a worker could take the empty file, and would die of it.
         with replacing(Path(self.data_folder_out, f"{time.time_ns()}_{uuid.uuid4()}.{queue}.msg")) as draft:
-            draft.write_text(dumps(message))
+            draft.write_text(dumps(payload))
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         try:
