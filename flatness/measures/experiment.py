@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 import flatness
@@ -104,7 +105,9 @@ def conduct(
         module, sha256 = load(model, device)
         pixels, labels = as_pixels(sample.images, device), torch.from_numpy(sample.labels).to(device)
         classifier = Classifier(module, as_images(pixels[:4]), sample.classes, options)
-        check_behaviour(classifier, as_images(pixels[:4]))
+        # A model that scales an image by its contrast divides by zero on a blank one, and oneDNN's ReLU hides NaN.
+        blankest = int(np.ptp(sample.images, axis=(1, 2, 3)).argmin())
+        check_behaviour(classifier, as_images(torch.cat([pixels[:3], pixels[blankest][None]])))
         if moves_weights and classifier.is_frozen:
             raise FlatnessError(
                 "frozen_weights",

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -60,7 +61,7 @@ def test_a_user_signs_in_uploads_waits_and_reads_a_result_a_check_and_a_study(se
     start(written(REFUSED_BY_PROBES["noisy"][0], tmp_path).read_bytes(), "0.1")
     expect(page.locator("main .problem")).to_contain_text("output is random")
     start(late.read_bytes(), "0.1")
-    row = page.get_by_role("row", name="Robust loss")
+    row = page.get_by_role("row", name=re.compile("^Robust loss"))
     expect(row).to_be_visible()  # with no reload
     expect(row).to_contain_text(f"{next(client.jobs.list()).result.robust_loss.low:.3f} to")
     expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
