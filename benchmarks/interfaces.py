@@ -39,7 +39,7 @@ def features(cluster: Cluster) -> None:
     cluster.client.measure(last, TEST_DATA, examples=2)
     flatness.measure(last, TEST_DATA, examples=2)
     heading("Feature", "Examples", "Library, s", "Command line, s", "HTTP, s")
-    for name, (job, model, extra, sizes) in jobs.items():
+    for seed, (name, (job, model, extra, sizes)) in enumerate(jobs.items(), 3):  # a server reuses identical jobs
         for examples in sizes:
             options = {"epsilon": 0.1, "examples": examples, **extra}
             flags = [f"--{option}={value}" for option, value in options.items()]
@@ -47,7 +47,7 @@ def features(cluster: Cluster) -> None:
             seconds = (
                 timed(getattr(flatness, job), model, TEST_DATA, seed=1, **options)[1],
                 timed(command, cluster, job, *models, f"--dataset={TEST_DATA}", "--seed=2", *flags)[1],
-                timed(getattr(cluster.client, job), model, TEST_DATA, seed=len(name), **options)[1],
+                timed(getattr(cluster.client, job), model, TEST_DATA, seed=seed, **options)[1],
             )
             row([name, examples, *(f"{each:.1f}" for each in seconds)])
 

@@ -6,6 +6,7 @@ variate: further draws score only that, and correct for the luck of the draw tha
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ from flatness.search.problem import cross_entropy, joined, margins
 from flatness.search.reference import Reference
 from flatness.search.schedules import AverageSchedule
 from flatness.statistics import Mean
+
+# Sample sizes that get twice the draws per group. Larger ones have groups enough; smaller ones are for a quick look.
+FEW_GROUPS = range(128, 512)
 
 
 class AverageCase(NamedTuple):
@@ -54,6 +58,8 @@ def average_case(
     count = len(reference.problem)
     size = count if schedule.shared_draws else group_for(count)
     groups = np.arange(count) // size
+    if count in FEW_GROUPS and schedule.controls:
+        schedule = replace(schedule, controls=2 * schedule.controls + 1)
     sweeps = [_sweep(reference, ball, radius, schedule, size, number) for number in range(schedule.sweeps)]
     error = _monte_carlo_error(sweeps, groups)
     while target_error is not None and error > target_error and len(sweeps) < max_sweeps:
