@@ -4,11 +4,13 @@ import copy
 import hashlib
 import logging
 import os
+import re
 import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from flatness.archives import file_sha256, open_zip
 from flatness.errors import FlatnessError, forbidden_operation, is_out_of_memory, last_line
@@ -51,6 +53,9 @@ def _read(path: Path, device: torch.device) -> nn.Module:
             # Confinement stops the write, but TorchScript does not notice that it failed.
             if any(b" torch.save(" in archive.read(name) for name in archive.namelist() if name.endswith(".py")):
                 raise forbidden_operation("it calls `torch.save`")
+            for name in archive.namelist():
+                if name.endswith(".json"):
+                    _stand_in_for_output_classes(archive.read(name).decode())
         with path.open("rb") as file:
             if kind == "torchscript":
                 module: nn.Module = torch.jit.load(file, map_location="cpu")
@@ -67,6 +72,17 @@ def _read(path: Path, device: torch.device) -> nn.Module:
             f"PyTorch {torch.__version__} cannot load the checkpoint ({last_line(error)}). Export it again, with no "
             "custom operators, from this version of PyTorch or an earlier one.",
         ) from error
+
+
+def _stand_in_for_output_classes(program: str) -> None:
+    """An exported model may return a class of its own library, as those of transformers do. A dict will serve."""
+    for name in {*re.findall(r'\\"type\\": \\"([\w.]+)', program)} - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
+        pytree.register_pytree_node(
+            type(name, (dict,), {}),
+            lambda output: (list(output.values()), list(output)),
+            lambda values, keys: dict(zip(keys, values, strict=True)),
+            serialized_type_name=name,
+        )
 
 
 def _copied(model: nn.Module) -> nn.Module:

@@ -113,7 +113,9 @@ class Reference:
         """The highest loss need not be a misclassification, so aim at single classes where one is nearly ahead."""
         reach = self._reach()
         hope = self._best_leads.maximum(self._clean_leads + reach) / reach
-        for wave in range(min(math.ceil(share), hope.shape[1])):
+        # In a small sample one example is points of error, and its one wave has only a few runs.
+        waves = max(math.ceil(share), 3 if len(hope) < 64 else 1)
+        for wave in range(min(waves, hope.shape[1])):
             best, ranks = hope.max(1)
             rows = self._most(best.masked_fill(self.fooled, -torch.inf), min(share, 1))
             self._attack(rows, run, ("breaking", number, wave), ranks=ranks)

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.functional import dropout, one_hot
+from torch.utils import _pytree as pytree
 
 from examples.network import trained
 
@@ -130,6 +131,19 @@ def as_function(network):
     return torch.jit.trace(lambda x: network(x), IMAGES)
 
 
+def with_an_output_class(path):
+    """As a model of transformers is exported, for a machine that lacks that library."""
+    output = type("Output", (dict,), {})
+    pytree.register_pytree_node(
+        output,
+        lambda each: (list(each.values()), list(each)),
+        lambda values, keys: output(zip(keys, values, strict=True)),
+        serialized_type_name=f"library.Output{id(output)}",
+    )
+    exported(lambda: Around(lambda net, x: output(logits=net(x))))(path)
+    pytree._deregister_pytree_node(output)
+
+
 def quantised():
     return torch.ao.quantization.quantize_dynamic(trained(100), {nn.Linear}, torch.qint8)
 
@@ -167,6 +181,7 @@ AS_CLEAN = {
     "traced on a GPU": scripted(OnAGpu),
     "exported": exported(lambda: trained(100)),
     "exported for any batch": exported(lambda: trained(100), dynamic_shapes=({0: torch.export.Dim.AUTO},)),
+    "exported with an output class": with_an_output_class,
     "exported with softmax": exported(lambda: nn.Sequential(trained(100), nn.Softmax(1))),
 }
 # These are slightly other models, with nearly the clean one's robust error.
