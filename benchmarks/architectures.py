@@ -1,4 +1,4 @@
-"""Architectures that the search was not tuned on. Each takes images in [0, 1]."""
+"""Two architectures beside the plain residual ones. Each takes images in [0, 1]."""
 
 import torch
 from torch import Tensor, nn
