@@ -54,6 +54,11 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names[:30])}."
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with no character that a terminal or an XML parser would act on."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def last_line(error: BaseException) -> str:
     """Another library's error in a few words. TorchScript puts a traceback before them."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
@@ -101,8 +106,7 @@ def exiting_on_errors() -> Iterator[None]:
     except Exception as error:
         if os.environ.get("FLATNESS_LOG_LEVEL") == "debug":
             traceback.print_exc()
-        line = "".join(character if character.isprintable() else " " for character in str(named(error)))
-        print(f"error: {line}", file=sys.stderr)
+        print(f"error: {printable(str(named(error)))}", file=sys.stderr)
         sys.exit(2)
 
 

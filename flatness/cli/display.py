@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from flatness.errors import printable
 from flatness.schema.results import OnProgress, Progress
 from flatness.wording import Table
 
@@ -81,7 +82,7 @@ def progress_bar() -> Iterator[OnProgress]:
 
 
 def _text(text: str, style: str = "") -> Text:
-    return Text("".join(character if character.isprintable() else " " for character in text), style)
+    return Text(printable(text), style)
 
 
 def _cell(value: object) -> str:

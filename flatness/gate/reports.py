@@ -3,7 +3,7 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from flatness.errors import Problem
+from flatness.errors import Problem, printable
 from flatness.schema.checks import Comparison
 from flatness.schema.studies import Labels
 from flatness.wording import Table, findings_table, verdict_sentence, worsened_table
@@ -29,10 +29,10 @@ def junit(outcome: Comparison | Problem, labels: Labels) -> str:
     suite = Element("testsuite", name="flatness")
     properties = SubElement(suite, "properties")
     for key, value in labels.items():
-        SubElement(properties, "property", name=_printable(key), value=_printable(str(value)))
+        SubElement(properties, "property", name=printable(key), value=printable(str(value)))
     if isinstance(outcome, Problem):
         case = SubElement(suite, "testcase", classname="flatness", name="check")
-        SubElement(case, "error", type=outcome.code, message=_printable(outcome.detail))
+        SubElement(case, "error", type=outcome.code, message=printable(outcome.detail))
     else:
         table = findings_table(outcome)
         for finding, row in zip(outcome.findings, table.rows, strict=True):
@@ -55,15 +55,11 @@ def _table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines).replace("| regressed |", "| **regressed** |")
 
 
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&~@#$])", r"\\\1", _printable(text))
+    return re.sub(r"([\\`*_\[\]<>|&~@#$])", r"\\\1", printable(text))
 
 
 def _code(text: str) -> str:
     """In a code span nothing is markup, a link or a mention."""
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence} {_printable(text).replace('<', '‹').replace('>', '›')} {fence}"
+    return f"{fence} {printable(text).replace('<', '‹').replace('>', '›')} {fence}"
