@@ -14,9 +14,9 @@ from app.api import create_api
 from app.http.problems import DATABASE_ERRORS
 from app.operations.backup import back_up, restore
 from app.services import Services
-from flatness.confinement.process import die_with_parent
 from flatness.errors import FlatnessError, exiting_on_errors, last_line
 from flatness.locations import replacing, token_link
+from flatness.service.confinement.process import die_with_parent
 from flatness.service.logs import configure_logs
 from flatness.service.settings import ServerSettings
 

@@ -15,8 +15,8 @@ from typing import Any, Self
 import httpx
 import psutil
 
+from flatness.cli.supervisor import variables
 from flatness.client.client import Client
-from flatness.service.supervisor import variables
 
 TOKEN = "the-admin-token"
 

@@ -21,9 +21,9 @@ from benchmarks.cases import TEST_DATA, Case, heading, row, save_scripted, timed
 from benchmarks.speed import compared, protocol_on
 from examples.network import export
 from examples.train import train
-from flatness.data.sources import open_for
-from flatness.measures.experiment import Experiment, conduct
-from flatness.runner.plan import forward_operations
+from flatness.engine.jobs.experiment import Experiment, conduct
+from flatness.engine.runner.plan import forward_operations
+from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
 
 

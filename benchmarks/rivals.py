@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 import flatness
 from benchmarks.cases import Case, cases_of, heading, parser_with_cases, row, timed
 from benchmarks.protocol import BATCH, STEPS, Protocol, load
-from flatness.analyses.hessian import LARGEST_RESIDUAL, lanczos
-from flatness.data.sources import open_for
-from flatness.measures.experiment import Experiment, conduct
+from flatness.engine.jobs.experiment import Experiment, conduct
+from flatness.engine.measures.hessian import LARGEST_RESIDUAL, lanczos
+from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
 
 STEP = 0.007 / (8 / 255)

@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from flatness.client.client import Client
     from flatness.errors import FlatnessError
     from flatness.library import check, landscape, measure, study
-    from flatness.plots.drawing import plot
+    from flatness.reports.plots.drawing import plot
 
 __version__ = "0.1.0"
 __all__ = ["Client", "FlatnessError", "check", "landscape", "measure", "plot", "study"]
 
-_HOMES = {"Client": "client.client", "FlatnessError": "errors", "plot": "plots.drawing"}
+_HOMES = {"Client": "client.client", "FlatnessError": "errors", "plot": "reports.plots.drawing"}
 
 
 def __getattr__(name: str) -> Any:

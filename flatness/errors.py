@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pydantic import BaseModel, Field
 
 
-class Problem(BaseModel):
+class ProblemDetails(BaseModel):
     """An error as RFC 9457 writes it."""
 
     type: str = "about:blank"
@@ -38,12 +38,12 @@ class FlatnessError(Exception):
         return FlatnessError(self.code, f"{subject} cannot be measured. {self.detail}", self.status)
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> ProblemDetails:
         title = self.code.replace("_", " ").capitalize()
-        return Problem(title=title, status=self.status, code=self.code, detail=self.detail)
+        return ProblemDetails(title=title, status=self.status, code=self.code, detail=self.detail)
 
     @classmethod
-    def from_problem(cls, problem: Problem) -> "FlatnessError":
+    def from_problem(cls, problem: ProblemDetails) -> "FlatnessError":
         return cls(problem.code, problem.detail, problem.status)
 
 

@@ -8,24 +8,24 @@ from typing import Any
 
 import torch
 
-from flatness.analyses.landscape import landscape_of_split
-from flatness.archives import file_sha256
-from flatness.data.sources import Data, open_for, open_split, usual_epsilon_of
+from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
+from flatness.decisions.gate.looks import plan_looks
+from flatness.decisions.studies.naming import labels_in, names_of
+from flatness.decisions.studies.parts import plan_parts
+from flatness.decisions.studies.summary import summarise
+from flatness.engine.jobs.landscape import landscape_of_split
+from flatness.engine.jobs.measurement import measure_split
+from flatness.engine.jobs.tracking import part_of
+from flatness.engine.model.loading import Model
 from flatness.errors import FlatnessError
-from flatness.gate.comparison import compare
-from flatness.gate.local import LocalBaselines, is_baseline_name, remembered
-from flatness.gate.looks import plan_looks
-from flatness.measures.measurement import measure_split
-from flatness.measures.tracking import part_of
-from flatness.model.loading import Model
+from flatness.inputs.archives import file_sha256
+from flatness.inputs.datasets.sources import Data, open_for, open_split, usual_epsilon_of
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import decoding_in, settings_in
 from flatness.schema.results import Landscape, Measurement, OnProgress
 from flatness.schema.settings import LandscapeSettings, Settings
 from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
-from flatness.studies.naming import labels_in, names_of
-from flatness.studies.parts import plan_parts
-from flatness.studies.summary import summarise
 
 Device = str | torch.device | None
 

@@ -15,10 +15,10 @@ from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
 from flatness.client.connection import PASSING_TROUBLE, Connection
-from flatness.confinement.process import die_with_parent, obstacle
 from flatness.errors import FlatnessError, exiting_on_errors
 from flatness.schema.leases import WorkerInfo
 from flatness.service.broker import QUEUES, WAKE, celery_for
+from flatness.service.confinement.process import die_with_parent, obstacle
 from flatness.service.logs import configure_logs
 from flatness.service.settings import WorkerSettings
 from worker.cache import Cache

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from flatness.archives import file_sha256
+from flatness.inputs.archives import file_sha256
 
 
 class Cache:

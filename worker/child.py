@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from flatness.analyses.landscape import landscape_of_split
-from flatness.data.split import Split
+from flatness.engine.jobs.landscape import landscape_of_split
+from flatness.engine.jobs.measurement import measure_split
 from flatness.errors import FlatnessError, forbidden_operation, last_line, named
-from flatness.measures.measurement import measure_split
+from flatness.inputs.datasets.split import Split
 from flatness.schema.leases import Claim, MeasureTask, Outcome
 from flatness.schema.results import OnProgress
 from worker.messages import CHECKPOINT, DATASET, Message

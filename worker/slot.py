@@ -14,11 +14,11 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from flatness.confinement.process import bare_environment
 from flatness.errors import FlatnessError, out_of_memory
 from flatness.limits import OUTCOME_BYTES
 from flatness.schema.leases import Claim, Outcome
 from flatness.schema.results import OnProgress
+from flatness.service.confinement.process import bare_environment
 from flatness.service.settings import WorkerSettings
 from worker.messages import FILES, SCRATCH, Message
 

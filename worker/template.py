@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 
 import worker
-from flatness.confinement import process
+from flatness.service.confinement import process
 from worker.messages import FILES, SCRATCH
 
 

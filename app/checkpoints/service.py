@@ -12,7 +12,7 @@ from app.storage.files import Files, synced
 from app.storage.queries import Paging, in_use, of_project, page_of
 from app.storage.tables import BaselineRow, CheckpointRow, CheckRow, JobRow, now
 from flatness.errors import FlatnessError
-from flatness.model.formats import checkpoint_format
+from flatness.inputs.checkpoints import checkpoint_format
 from flatness.schema.service import UNFINISHED, Checkpoint, Cleaned, Page
 
 

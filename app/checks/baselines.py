@@ -7,7 +7,7 @@ from app.checkpoints.service import checkpoint_row
 from app.storage.database import Database
 from app.storage.queries import Paging, of_project, page_of
 from app.storage.tables import BaselineRow
-from flatness.gate.local import unknown_baseline
+from flatness.decisions.gate.local import unknown_baseline
 from flatness.schema.service import Baseline, BaselineRequest, Page
 
 

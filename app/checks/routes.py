@@ -9,7 +9,7 @@ from app.http.parameters import IdempotencyKey, PageQuery, Wait, located
 from app.jobs.service import no_result
 from app.services import Served
 from app.storage.queries import Paging
-from flatness.gate.reports import junit, markdown
+from flatness.reports.checks import junit, markdown
 from flatness.schema.service import Baseline, BaselineName, BaselineRequest, Check, CheckRequest, Page
 
 router = APIRouter(prefix="/v1", tags=["checks"])

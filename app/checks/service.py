@@ -14,9 +14,9 @@ from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
 from app.storage.tables import CheckRow, JobRow
+from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.errors import FlatnessError, named
-from flatness.gate.comparison import compare
-from flatness.gate.looks import Look, plan_looks
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.service import Check, CheckRequest, Page, Status

@@ -10,11 +10,11 @@ from app.storage.database import Database
 from app.storage.files import Files, synced
 from app.storage.queries import Paging, of_project, page_of
 from app.storage.tables import DatasetRow, now
-from flatness.archives import file_sha256
-from flatness.data.decoder import decode
 from flatness.errors import FlatnessError, disk_full, nearest
+from flatness.inputs.archives import file_sha256
 from flatness.schema.datasets import BUILT_IN, Decoding, dataset_name
 from flatness.schema.service import Dataset, Page
+from flatness.service.decoder import decode
 
 
 class Datasets:
@@ -69,7 +69,7 @@ class Datasets:
 
         name = dataset_name(typed)
         if is_missing():
-            from flatness.data.hub import download  # huggingface_hub is slow to import
+            from flatness.inputs.datasets.hub import download  # huggingface_hub is slow to import
 
             with self._fetching, self._files.workspace() as folder:
                 if is_missing():

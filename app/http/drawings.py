@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from fastapi import Depends, Response
 
 if TYPE_CHECKING:
-    from flatness.plots.drawing import Subject
+    from flatness.reports.plots.drawing import Subject
 
 MEDIA_TYPES = {"png": "image/png", "svg": "image/svg+xml"}
 PLOT: dict[str, Any] = {
@@ -21,7 +21,7 @@ class Drawing:
     theme: Literal["light", "dark"] = "light"
 
     def of(self, subject: "Subject") -> Response:
-        from flatness.plots.drawing import rendered  # matplotlib is slow to import
+        from flatness.reports.plots.drawing import rendered  # matplotlib is slow to import
 
         headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
         return Response(

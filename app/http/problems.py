@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.routing import Match
 
-from flatness.errors import FlatnessError, Problem, disk_full, last_line
+from flatness.errors import FlatnessError, ProblemDetails, disk_full, last_line
 from flatness.schema.requests import invalid_request
 
 MEDIA_TYPE = "application/problem+json"
@@ -23,7 +23,7 @@ DATABASE_ERRORS = (OperationalError, InterfaceError, PoolTimeout)
 EXPECTED = (FlatnessError, RequestValidationError, HTTPException, ClientDisconnect, OSError, *DATABASE_ERRORS)
 # For the OpenAPI schema.
 RESPONSES: dict[int | str, dict[str, Any]] = {
-    status: {"description": "An error.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
+    status: {"description": "An error.", "content": {MEDIA_TYPE: {"schema": ProblemDetails.model_json_schema()}}}
     for status in ("4XX", "5XX")
 }
 

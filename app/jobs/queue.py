@@ -15,10 +15,10 @@ from app.http.waiting import Endings
 from app.jobs.wakeups import Wakeups
 from app.storage.queries import of_project
 from app.storage.tables import CheckRow, JobRow, StudyJobRow, StudyRow, now
-from flatness.errors import FlatnessError, Problem
+from flatness.errors import FlatnessError, ProblemDetails
+from flatness.presets import likely_passes
 from flatness.schema.service import UNFINISHED, Status
 from flatness.schema.settings import LandscapeSettings, Settings
-from flatness.search.schedules import likely_passes
 from flatness.service.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ class Queue:
         event.listen(session, "after_commit", lambda _: self._wakeups.send(job.device))
         log.info("Job queued", extra={"job": job.id, "project": job.project})
 
-    def end(self, session: Session, job: JobRow, status: Status, error: Problem | None = None) -> None:
+    def end(self, session: Session, job: JobRow, status: Status, error: ProblemDetails | None = None) -> None:
         job.status, job.finished, job.lease_ends = status, now(), None
         job.error = error.model_dump() if error else None
         if status == "succeeded":

@@ -11,7 +11,7 @@ from app.jobs.queue import Order, Purpose, Queue, is_wanted
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of
 from app.storage.tables import DetailRow, JobRow
-from flatness.errors import FlatnessError, Problem, cancelled
+from flatness.errors import FlatnessError, ProblemDetails, cancelled
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.results import Measurement, Picture, Progress
 from flatness.schema.service import UNFINISHED, Job, JobRequest, LandscapeRequest, Page, Status
@@ -79,7 +79,7 @@ def no_result(finding: str) -> FlatnessError:
 def failure_of(job: JobRow) -> FlatnessError | None:
     if job.status == "cancelled":
         return cancelled(job.id)
-    return FlatnessError.from_problem(Problem.model_validate(job.error)) if job.error else None
+    return FlatnessError.from_problem(ProblemDetails.model_validate(job.error)) if job.error else None
 
 
 def joint_progress(jobs: Sequence[tuple[str, dict[str, Any] | None]]) -> Progress:

@@ -9,8 +9,8 @@ from sqlalchemy import func, insert, select
 from app.storage.database import Database
 from app.storage.files import Files, needed_files, synced
 from app.storage.tables import Row
-from flatness.archives import file_sha256
 from flatness.errors import FlatnessError
+from flatness.inputs.archives import file_sha256
 from flatness.locations import replacing
 from flatness.service.settings import ServerSettings
 

@@ -12,8 +12,8 @@ from markupsafe import Markup
 
 import flatness
 from app.access.tokens import Caller
-from flatness import wording
 from flatness.errors import FlatnessError
+from flatness.reports import wording
 
 FOLDER = Path(__file__).parent
 POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"

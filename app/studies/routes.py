@@ -6,8 +6,8 @@ from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import IdempotencyKey, PageQuery, Wait, located
 from app.services import Served
+from flatness.reports.studies import study_csv
 from flatness.schema.service import Page, Study, StudyEntry, StudyRequest
-from flatness.studies.table import study_csv
 
 router = APIRouter(prefix="/v1/studies", tags=["studies"])
 

@@ -12,14 +12,14 @@ from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, of_project, page_of, repeated
 from app.storage.tables import JobRow, StudyJobRow, StudyRow
+from flatness.decisions.studies.naming import labels_in
+from flatness.decisions.studies.parts import plan_parts
+from flatness.decisions.studies.summary import summarise
 from flatness.errors import FlatnessError
 from flatness.schema.datasets import BUILT_IN, dataset_name, usual_epsilon
 from flatness.schema.service import UNFINISHED, Dataset, Page, Status, Study, StudyEntry, StudyRequest
 from flatness.schema.settings import Settings
 from flatness.schema.studies import StudiedCheckpoint, StudyResult
-from flatness.studies.naming import labels_in
-from flatness.studies.parts import plan_parts
-from flatness.studies.summary import summarise
 
 MOST_CHECKPOINTS = 1000
 

@@ -13,8 +13,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from flatness.errors import printable
+from flatness.reports.wording import Table
 from flatness.schema.results import OnProgress, Progress
-from flatness.wording import Table
 
 COLOURS = {
     "passed": "green",

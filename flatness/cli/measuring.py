@@ -9,7 +9,6 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import flatness
-from flatness import wording
 from flatness.cli.display import print_json, progress_bar, show
 from flatness.cli.options import (
     AsJson,
@@ -23,17 +22,18 @@ from flatness.cli.options import (
     with_options_of,
     writable,
 )
-from flatness.errors import FlatnessError, Problem, named
-from flatness.gate import reports
-from flatness.gate.policy_file import read_policy
-from flatness.model.formats import checkpoint_format
-from flatness.plots.formats import plot_format
+from flatness.decisions.gate.policy_file import read_policy
+from flatness.decisions.studies.naming import names_of, read_labels
+from flatness.errors import FlatnessError, ProblemDetails, named
+from flatness.inputs.checkpoints import checkpoint_format
+from flatness.reports import checks as reports
+from flatness.reports import wording
+from flatness.reports.plots.formats import plot_format
+from flatness.reports.studies import study_csv
 from flatness.schema.checks import Comparison
 from flatness.schema.datasets import Decoding, decoding_in, settings_in
 from flatness.schema.results import Measurement
 from flatness.schema.settings import LandscapeSettings, Options, Settings
-from flatness.studies.naming import names_of, read_labels
-from flatness.studies.table import study_csv
 
 EXIT_STATUS = {"passed": 0, "regressed": 1, "undecided": 3}
 
@@ -88,7 +88,7 @@ def check(
     labels = labels_of(label)
     writable(junit, markdown)
 
-    def report(outcome: Comparison | Problem) -> None:
+    def report(outcome: Comparison | ProblemDetails) -> None:
         for path, write in ((junit, reports.junit), (markdown, reports.markdown)):
             if path:
                 path.write_text(write(outcome, labels), "utf-8")

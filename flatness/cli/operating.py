@@ -8,7 +8,7 @@ from typer import Exit, Option
 import flatness
 from flatness.cli.display import show, show_list
 from flatness.cli.options import AsJson, Server
-from flatness.wording import Table
+from flatness.reports.wording import Table
 
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="For the files, and by default the database and broker.")]
 Database = Annotated[str | None, Option(metavar="URL", help="postgresql://USER@HOST/NAME. Default: SQLite.")]
@@ -23,7 +23,7 @@ def serve(
     database: Database = None,
 ) -> None:
     """Start the server and its workers. Ctrl-C stops them all, and queued jobs wait for the next start."""
-    from flatness.service.supervisor import supervise
+    from flatness.cli.supervisor import supervise
 
     raise Exit(supervise(workers, host=host, port=port, data_dir=data_dir, broker=broker, database=database))
 
@@ -34,9 +34,9 @@ def worker(
     device: Annotated[str | None, Option(help="cpu or cuda:N. Default: cuda:0 if there is a GPU.")] = None,
 ) -> None:
     """Run jobs for a server, one at a time. Its token is FLATNESS_TOKEN."""
+    from flatness.cli.supervisor import become
     from flatness.client.connection import find_token
     from flatness.machine import gpu_count
-    from flatness.service.supervisor import become
 
     device = {None: "cuda:0" if device is None and gpu_count() else "cpu", "cuda": "cuda:0"}.get(device, device)
     become("worker", server=server, broker=broker, device=device, token=find_token(server))
@@ -61,14 +61,14 @@ def cleanup(
 
 def backup(folder: Path, data_dir: DataDir = None, database: Database = None) -> None:
     """Copy the database and the files into a new folder. The server may be running."""
-    from flatness.service.supervisor import become
+    from flatness.cli.supervisor import become
 
     become("app", "backup", str(folder), data_dir=data_dir, database=database)
 
 
 def restore(folder: Path, data_dir: DataDir = None, database: Database = None) -> None:
     """Fill an empty database and data folder from a backup."""
-    from flatness.service.supervisor import become
+    from flatness.cli.supervisor import become
 
     become("app", "restore", str(folder), data_dir=data_dir, database=database)
 
@@ -78,7 +78,7 @@ def doctor(
     broker: Annotated[str | None, Option(metavar="URL", help="Also try this broker.")] = None,
 ) -> None:
     """Examine this machine, and say what to mend. Exit status 2 if something would stop jobs."""
-    from flatness.service.doctor import examine
+    from flatness.cli.doctor import examine
 
     findings = list(examine(server, broker))
     show(Table("", ("Part", "State", "Finding"), [*findings]))

@@ -9,9 +9,9 @@ from typer import Argument, Option, Typer
 import flatness
 from flatness.cli.display import print_json, show, show_list
 from flatness.cli.options import AsJson, LabelPairs, Limit, Server, given, labels_of, with_options_of
-from flatness.gate.local import LocalBaselines
+from flatness.decisions.gate.local import LocalBaselines
+from flatness.decisions.studies.naming import label_value
 from flatness.schema.datasets import Decoding
-from flatness.studies.naming import label_value
 
 BaselineServer = Annotated[str | None, Option(metavar="URL", help="A flatness server. Default: the folder .flatness.")]
 BASELINE_COLUMNS = ("name", "checkpoint_name", "checkpoint", "labels", "created")
@@ -82,7 +82,7 @@ def upload_dataset(
 @with_options_of(Decoding)
 def fill_dataset(name: str, file: Path, **options: Any) -> None:
     """Keep a file as a built-in dataset on this machine, for commands without a server or the internet."""
-    from flatness.data.sources import fill
+    from flatness.inputs.datasets.sources import fill
 
     print_json(fill(name, file, Decoding.parse(given(options))).contents)
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from flatness.archives import file_sha256
 from flatness.client.collections import (
     AnyWork,
     Baselines,
@@ -21,15 +20,16 @@ from flatness.client.collections import (
     Works,
 )
 from flatness.client.connection import Connection
+from flatness.decisions.gate.local import is_baseline_name
+from flatness.decisions.studies.naming import names_of
 from flatness.errors import FlatnessError, cancelled
-from flatness.gate.local import is_baseline_name
+from flatness.inputs.archives import file_sha256
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import Decoding, decoding_in, settings_in
 from flatness.schema.results import Landscape, OnProgress, Result
 from flatness.schema.service import CheckRequest, Cleaned, JobRequest, LandscapeRequest, StudyRequest, Worker
 from flatness.schema.settings import AnyOptions, LandscapeSettings, Settings
 from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
-from flatness.studies.naming import names_of
 
 
 class Client:

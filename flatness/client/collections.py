@@ -9,10 +9,10 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from flatness.archives import file_sha256, first_bytes
 from flatness.client.connection import Connection
 from flatness.errors import FlatnessError
-from flatness.model.formats import checkpoint_format
+from flatness.inputs.archives import file_sha256, first_bytes
+from flatness.inputs.checkpoints import checkpoint_format
 from flatness.schema.results import Measurement, OnProgress, Progress
 from flatness.schema.service import (
     Baseline,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from flatness.errors import FlatnessError, Problem, last_line
+from flatness.errors import FlatnessError, ProblemDetails, last_line
 from flatness.locations import token_link
 
 Value = TypeVar("Value")
@@ -70,7 +70,7 @@ class Connection:
         if response.is_success:
             return response
         try:
-            problem = Problem.model_validate_json(response.read())
+            problem = ProblemDetails.model_validate_json(response.read())
         except ValueError:
             raise FlatnessError(
                 "unexpected_answer",

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from flatness.errors import Problem
+from flatness.errors import ProblemDetails
 from flatness.schema.requests import explained
 from flatness.schema.results import Landscape, Measurement, Progress
 from flatness.schema.settings import LandscapeSettings, Settings
@@ -55,5 +55,5 @@ class Outcome(BaseModel):
     attempt: int
     measurement: Measurement | None = None
     landscape: Landscape | None = None
-    error: Problem | None = None
+    error: ProblemDetails | None = None
     retry: bool = Field(False, description="The error may not be the job's fault: its child was killed, say.")

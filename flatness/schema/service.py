@@ -5,7 +5,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from flatness.errors import Problem
+from flatness.errors import ProblemDetails
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import Contents, Decoding
 from flatness.schema.leases import Sha256, WorkerInfo
@@ -93,7 +93,7 @@ class Work(Resource):
     status: Status
     created: datetime
     progress: Progress | None = None
-    error: Problem | None = None
+    error: ProblemDetails | None = None
 
     @property
     def is_finished(self) -> bool:

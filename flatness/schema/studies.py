@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat, StringConstraints
 
-from flatness.errors import Problem
+from flatness.errors import ProblemDetails
 from flatness.schema.requests import explained
 from flatness.schema.results import Estimate, Figures, Result
 
@@ -36,7 +36,7 @@ class StudiedCheckpoint(Figures):
     held_out: Result | None = None
     robust_loss_gap: float | None = Field(None, description="Robust loss on test examples less that on training ones.")
     robust_loss_gap_interval: Estimate | None = None
-    error: Problem | None = None
+    error: ProblemDetails | None = None
 
 
 class Correlation(Figures):

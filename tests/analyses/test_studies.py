@@ -10,10 +10,10 @@ from PIL import Image
 
 import flatness
 from examples.network import trained
+from flatness.decisions.studies.naming import labels_in, names_of
+from flatness.decisions.studies.parts import plan_parts
+from flatness.reports.studies import study_csv
 from flatness.schema.settings import Settings
-from flatness.studies.naming import labels_in, names_of
-from flatness.studies.parts import plan_parts
-from flatness.studies.table import study_csv
 from tests.material import QUICK, TRAIN_DATA, labelled_by, refused, small_cnn
 
 HOSTILE = "=$x^$<b>"

@@ -10,15 +10,15 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import flatness
-from flatness.graph import cuda
-from flatness.measures import experiment
-from flatness.model.classifier import Classifier
-from flatness.runner.engines import Compiled, Want
-from flatness.runner.goal import Goal
-from flatness.runner.plan import Plan
-from flatness.runner.runner import Passes, Runner
+from flatness.engine.graph import cuda
+from flatness.engine.jobs import experiment
+from flatness.engine.model.classifier import Classifier
+from flatness.engine.runner.engines import Compiled, Want
+from flatness.engine.runner.goal import Goal
+from flatness.engine.runner.plan import Plan
+from flatness.engine.runner.runner import Passes, Runner
+from flatness.engine.search.ball import WeightBall
 from flatness.schema.settings import Options
-from flatness.search.ball import WeightBall
 from tests.engine.models import FAMILIES, built, head
 from tests.material import figures, labelled_by, refused, small_cnn, with_statistics
 

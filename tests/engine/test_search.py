@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import flatness
-from flatness.runner.runner import Passes, Runner
-from flatness.search.threats import threat_of
+from flatness.engine.runner.runner import Passes, Runner
+from flatness.engine.search.threats import threat_of
 from tests.material import labelled_by, small_cnn
 
 

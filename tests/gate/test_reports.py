@@ -4,8 +4,8 @@ import pytest
 
 import flatness
 from examples.network import trained
-from flatness.gate.policy_file import read_policy
-from flatness.gate.reports import junit, markdown
+from flatness.decisions.gate.policy_file import read_policy
+from flatness.reports.checks import junit, markdown
 from flatness.schema.checks import Policy
 from tests.material import TEST_DATA, refused
 

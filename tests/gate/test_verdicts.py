@@ -6,9 +6,9 @@ import torch
 
 import flatness
 from flatness import library
-from flatness.gate.comparison import compare
-from flatness.gate.local import LocalBaselines
-from flatness.gate.looks import plan_looks
+from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.local import LocalBaselines
+from flatness.decisions.gate.looks import plan_looks
 from flatness.schema.checks import Policy
 from flatness.schema.results import PerExample
 from flatness.schema.settings import Settings

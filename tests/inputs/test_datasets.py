@@ -6,8 +6,8 @@ from PIL import Image
 
 import flatness
 from flatness import limits
-from flatness.data.sources import open_for
-from flatness.model.formats import checkpoint_format
+from flatness.inputs.checkpoints import checkpoint_format
+from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
 from tests.inputs.forms import FORMS, archive, encoded, folders, npz, parquet
 from tests.material import refused

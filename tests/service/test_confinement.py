@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.cluster import Cluster, eventually
-from flatness.confinement.process import obstacle
+from flatness.service.confinement.process import obstacle
 from tests.material import refused
 from tests.service.conftest import stocked, submit
 
@@ -97,7 +97,7 @@ def test_the_child_sees_no_token_and_dies_with_its_worker(strict):
 ATTEMPTS = """
 import os, socket, subprocess, sys, threading
 from pathlib import Path
-from flatness.confinement import process
+from flatness.service.confinement import process
 
 folder, port = Path(sys.argv[1]), int(sys.argv[2])
 process.isolate([folder / "job"], [folder / "scratch"])

@@ -1,1 +1,0 @@
-"""The paper's other views of a minimum: its Hessian, and its landscapes."""

@@ -1,0 +1,1 @@
+"""What follows from results: the verdict of a check, and the summary of a study."""

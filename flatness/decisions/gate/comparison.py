@@ -1,0 +1,115 @@
+"""The verdict on one look."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from flatness.decisions.gate.looks import Look, measured_figures
+from flatness.errors import FlatnessError
+from flatness.schema.checks import Comparison, Figure, Finding, Policy, Tolerance, Verdict, Worsened
+from flatness.schema.results import Estimate, Measurement
+from flatness.statistics import Mean, paired_share, share
+
+WORSENED_EXAMPLES = 10
+ROUNDING = 1e-4  # of the robust loss. Two exports of one model differ by less, even where a figure is zero.
+
+
+def compare(candidate: Measurement, baseline: Measurement | None, policy: Policy, look: Look) -> Comparison:
+    if baseline is not None:
+        _require_comparable(candidate, baseline)
+    figures = measured_figures(candidate.settings)
+    compared = [figure for figure in figures if baseline and getattr(policy.tolerances, figure) != "off"]
+    limited = [figure for figure in figures if getattr(policy.limits, figure) is not None]
+    # Bonferroni's correction. A false alarm needs the lower bound to be wrong, which has half of an interval's rate.
+    confidence = 1 - min(2 * look.error_rate / (len(compared) + len(limited)), 0.5)
+    findings = [
+        *(_difference(f, candidate, baseline, getattr(policy.tolerances, f), confidence) for f in compared if baseline),
+        *(_level(figure, candidate, getattr(policy.limits, figure), confidence) for figure in limited),
+    ]
+    verdicts = {finding.verdict for finding in findings}
+    return Comparison(
+        verdict="regressed" if "regressed" in verdicts else "undecided" if "undecided" in verdicts else "passed",
+        findings=findings,
+        worsened=_worsened(candidate, baseline) if baseline else [],
+        examples=len(candidate.per_example.index),
+        looks=look.number,
+        policy=policy,
+        candidate=candidate.result,
+        baseline=baseline and baseline.result,
+    )
+
+
+def _require_comparable(candidate: Measurement, baseline: Measurement) -> None:
+    differing = [name for name, value in candidate.settings if getattr(baseline.settings, name) != value]
+    if candidate.provenance.sample_sha256 != baseline.provenance.sample_sha256:
+        differing.append("the sample")
+    if differing:
+        raise FlatnessError(
+            "incomparable_results",
+            f"The two results differ in {', '.join(differing)}. Measure both with the same options and examples.",
+        )
+
+
+def _difference(
+    figure: Figure, candidate: Measurement, baseline: Measurement, tolerance: Tolerance, confidence: float
+) -> Finding:
+    ours, theirs = (np.array(getattr(each.per_example, figure)) for each in (candidate, baseline))
+    before = getattr(baseline, figure).value
+    allowed = float(tolerance.rstrip("% ")) / 100 * abs(before) if isinstance(tolerance, str) else tolerance
+    if figure.endswith("_error"):
+        mean = Mean.of(ours.astype(float) - theirs)
+        # Where not one loss differs it is the same model, and no unseen example could tell the two apart.
+        is_same = candidate.per_example.robust_loss == baseline.per_example.robust_loss
+        estimate = mean.estimate(confidence) if is_same else paired_share(ours, theirs, confidence)
+    else:
+        allowed = max(allowed, ROUNDING * baseline.robust_loss.value)
+        our_draws, their_draws = (each.per_example.average_flatness_by_draw or [] for each in (candidate, baseline))
+        mean = _mean(figure, ours - theirs, np.subtract(our_draws, their_draws), candidate)
+        estimate = mean.estimate(confidence)
+    return Finding(
+        figure=figure,
+        against="baseline",
+        baseline=before,
+        **_outcome(figure, candidate, estimate, mean, allowed),
+    )
+
+
+def _level(figure: Figure, candidate: Measurement, limit: float, confidence: float) -> Finding:
+    values = getattr(candidate.per_example, figure)
+    mean = _mean(figure, values, candidate.per_example.average_flatness_by_draw or [], candidate)
+    estimate = share(values, confidence) if figure.endswith("_error") else mean.estimate(confidence)
+    return Finding(figure=figure, against="limit", **_outcome(figure, candidate, estimate, mean, limit))
+
+
+def _mean(figure: Figure, values: ArrayLike, by_draw: ArrayLike, measurement: Measurement) -> Mean:
+    if figure != "average_flatness":
+        return Mean.of(values)
+    return Mean.under_draws(values, measurement.per_example.draw_group or [], by_draw)
+
+
+def _outcome(figure: Figure, candidate: Measurement, estimate: Estimate, mean: Mean, allowed: float) -> dict[str, Any]:
+    verdict: Verdict = "regressed" if estimate.low > allowed else "passed" if estimate.high <= allowed else "undecided"
+    return dict(
+        estimate,
+        candidate=getattr(candidate, figure).value,
+        standard_error=mean.standard_error,
+        allowed=allowed,
+        verdict=verdict,
+    )
+
+
+def _worsened(candidate: Measurement, baseline: Measurement) -> list[Worsened]:
+    ours, theirs = candidate.per_example, baseline.per_example
+    rises = np.subtract(ours.robust_loss, theirs.robust_loss)
+    return [
+        Worsened(
+            index=ours.index[row],
+            label=ours.label[row],
+            baseline_loss=theirs.robust_loss[row],
+            candidate_loss=ours.robust_loss[row],
+            newly_fooled=ours.robust_error[row] and not theirs.robust_error[row],
+        )
+        for row in np.argsort(-rises, kind="stable")[:WORSENED_EXAMPLES]
+        if rises[row] > 0
+    ]

@@ -1,0 +1,176 @@
+"""What every kind of job does first and last: load and probe the model, and account for what was done."""
+
+import gc
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+import flatness
+from flatness.engine.jobs.tracking import Tracker
+from flatness.engine.model.classifier import Classifier
+from flatness.engine.model.loading import Model, load
+from flatness.engine.probes.accuracy import check_accuracy
+from flatness.engine.probes.behaviour import check_behaviour, require_finite
+from flatness.engine.probes.masking import GradientHealth, check_gradients
+from flatness.engine.runner.engines import Want
+from flatness.engine.runner.plan import plan_for
+from flatness.engine.runner.runner import Runner
+from flatness.engine.search.ball import WeightBall
+from flatness.engine.search.problem import Problem, as_images, as_pixels
+from flatness.engine.search.reference import Reference
+from flatness.engine.search.threats import threat_of
+from flatness.errors import FlatnessError, is_out_of_memory, last_line, out_of_memory
+from flatness.inputs.datasets.split import Sample, Split
+from flatness.machine import keep_freed_memory
+from flatness.presets import ReferenceSchedule
+from flatness.schema.results import Cost, Evidence, OnProgress, Provenance
+from flatness.schema.settings import Options
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Experiment:
+    problem: Problem
+    sample: Sample
+    tracker: Tracker
+    model_sha256: str
+    started: float
+
+    def ball(self, radius: float) -> WeightBall:
+        return WeightBall.around(self.problem.runner.weights, self.problem.runner.layers, radius)
+
+    def robust_loss(self, schedule: ReferenceSchedule) -> tuple[Reference, Evidence]:
+        with self.tracker.stage("robust loss", schedule.passes):
+            reference = Reference(self.problem)
+            require_finite(reference.clean_logits)
+            reference.search(schedule)
+            return reference, self._evidence(reference, check_gradients(reference))
+
+    def provenance(self) -> Provenance:
+        runner = self.problem.runner
+        device = runner.weights.device
+        return Provenance(
+            model_sha256=self.model_sha256,
+            sample_sha256=self.sample.sha256,
+            versions={
+                "flatness": flatness.__version__,
+                "torch": torch.__version__,
+                "python": platform.python_version(),
+            },
+            device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
+            search_precision=str(runner.plan.search_type).removeprefix("torch."),
+            lowered=runner.lowered,
+        )
+
+    def cost(self) -> Cost:
+        passes, examples = self.problem.runner.passes, len(self.problem)
+        return Cost(
+            gradient_passes_per_example=round((passes.total() - passes[Want.LOGITS]) / examples, 2),
+            forward_passes_per_example=round(passes[Want.LOGITS] / examples, 2),
+            seconds=round(time.monotonic() - self.started, 3),
+        )
+
+    def _evidence(self, reference: Reference, health: GradientHealth) -> Evidence:
+        classifier = self.problem.runner.classifier
+        return Evidence(
+            late_rise=reference.late_rise,
+            **health._asdict(),
+            adjustments=classifier.adjustments,
+            perturbed_layers=list(classifier.layers.names),
+            fixed_layers=classifier.fixed_layers,
+        )
+
+
+def conduct(
+    work: Callable[[Experiment], Value],
+    model: Model,
+    split: Split,
+    options: Options,
+    *,
+    moves_weights: bool,
+    device: str | torch.device | None,
+    on_progress: OnProgress | None,
+) -> Value:
+    """Do `work` on a model that has passed the probes. `options` must be resolved."""
+    started, device, sample = time.monotonic(), _device(device), split.sample(options)
+    keep_freed_memory()
+    with _exact_arithmetic(device), _named_failures():
+        module, sha256 = load(model, device)
+        pixels, labels = as_pixels(sample.images, device), torch.from_numpy(sample.labels).to(device)
+        classifier = Classifier(module, as_images(pixels[:4]), sample.classes, options)
+        # A model that scales an image by its contrast divides by zero on a blank one, and oneDNN's ReLU hides NaN.
+        blankest = int(np.ptp(sample.images, axis=(1, 2, 3)).argmin())
+        check_behaviour(classifier, as_images(torch.cat([pixels[:3], pixels[blankest][None]])))
+        if moves_weights and classifier.is_frozen:
+            raise FlatnessError(
+                "frozen_weights",
+                "The model's weights are constants in its graph, as after `torch.jit.freeze`, `optimize_for_inference` "
+                "or tracing a function, so they cannot be perturbed. Export the module itself, without freezing, "
+                "or ask for the measure `robust_loss` alone.",
+            )
+        plan = plan_for(classifier.outline, 2, device, len(labels), options.precision)
+        threat = threat_of(options.norm, options.epsilon or 0)
+        while True:
+            try:
+                runner, tracker = Runner(classifier, as_images(pixels[:16]), plan), Tracker(len(labels), on_progress)
+                runner.on_pass = tracker.count
+                with runner.running():
+                    check_accuracy(runner, split, options)
+                    problem = Problem(runner, pixels, labels, threat, options.seed)
+                    return work(Experiment(problem, sample, tracker, sha256, started))
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or plan.batch == 1:
+                    raise
+            # No draw depends on the batch, so starting again with half of it measures the same thing.
+            plan, runner, problem = plan.halved(), None, None  # type: ignore[assignment]
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _device(asked: str | torch.device | None) -> torch.device:
+    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    name = known[min(len(known) - 1, 1)] if asked is None else {"cuda": "cuda:0"}.get(str(asked), str(asked))
+    if name not in known:
+        raise FlatnessError("unknown_device", f"This machine has no device '{asked}'. Choose from: {', '.join(known)}.")
+    return torch.device(name)
+
+
+@contextmanager
+def _named_failures() -> Iterator[None]:
+    """A model that passed the probes may still raise on some batch, or under some ν."""
+    try:
+        yield
+    except (RuntimeError, MemoryError, torch.jit.Error) as error:
+        if is_out_of_memory(error):
+            raise out_of_memory() from error
+        raise FlatnessError(
+            "model_failed",
+            f"The model failed during the search ({last_line(error)}). It must take any batch of images in [0, 1], "
+            "and have a gradient for them.",
+        ) from error
+
+
+@contextmanager
+def _exact_arithmetic(device: torch.device) -> Iterator[None]:
+    """True float32 and repeatable kernels, whatever the caller's training loop has set. It all is put back after."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        products = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
+        flags = [(backends.cudnn, "benchmark", False), (backends.cudnn, "deterministic", True)]
+        for owner, name, value in (*flags, *((product, "fp32_precision", "ieee") for product in products)):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield

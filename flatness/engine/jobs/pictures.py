@@ -1,0 +1,43 @@
+"""A few adversarial images, to show a reader what ε allows."""
+
+import base64
+import io
+
+from PIL import Image
+from torch import Tensor
+
+from flatness.engine.search.reference import Reference
+from flatness.inputs.datasets.split import Sample
+from flatness.schema.results import Picture
+
+COUNT = 6
+LONGEST_SIDE = 224
+
+
+def pictures(reference: Reference, sample: Sample) -> list[Picture]:
+    """The examples whose loss the attack raised most, among those that it turned from right to wrong if any."""
+    turned = (reference.predictions != reference.problem.labels) & ~reference.clean_fooled
+    order = (reference.margins - reference.clean_margins).argsort(descending=True, stable=True)
+    rows = order[(~turned[order]).int().argsort(stable=True)][:COUNT]
+    clean, attacked = reference.problem.images(rows), reference.points[rows]
+    predictions = reference.predictions[rows].tolist()
+    return [
+        Picture(
+            index=sample.positions[row],
+            label=sample.labels[row],
+            clean_prediction=int(reference.clean_logits[row].argmax()),
+            adversarial_prediction=prediction,
+            clean=_png(before),
+            adversarial=_png(after),
+        )
+        for row, prediction, before, after in zip(rows.tolist(), predictions, clean, attacked, strict=True)
+    ]
+
+
+def _png(image: Tensor) -> str:
+    pixels = (image * 255).round().byte().cpu()
+    picture = Image.fromarray((pixels[:3].permute(1, 2, 0) if len(pixels) >= 3 else pixels[0]).numpy())
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,142 @@
+"""A private float32 copy of a model, in evaluation mode, on the device that will measure it."""
+
+import copy
+import hashlib
+import logging
+import os
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from flatness.errors import FlatnessError, forbidden_operation, is_out_of_memory, last_line
+from flatness.inputs.archives import file_sha256, open_zip
+from flatness.inputs.checkpoints import checkpoint_format
+
+Model = str | os.PathLike[str] | nn.Module
+
+
+def load(model: Model, device: torch.device) -> tuple[nn.Module, str]:
+    """The module, and the SHA-256 of its file (of its tensors, for a live module)."""
+    with warnings.catch_warnings(action="ignore"):
+        if isinstance(model, nn.Module):
+            module = _copied(model)
+            _refuse_quantised(module)
+            sha256 = _hash_of_tensors(module)
+        elif isinstance(model, str | os.PathLike):
+            module = _read(Path(model), device)
+            _refuse_quantised(module)
+            sha256 = file_sha256(Path(model))
+        else:
+            raise FlatnessError(
+                "not_a_checkpoint", f"A {type(model).__name__} is not a model. Give a file's path or an nn.Module."
+            )
+    for part in module.modules():
+        # Not `eval()`: exported modules refuse it, frozen ones lack the flag, and a user's class may override it.
+        if hasattr(part, "training"):
+            part.training = False
+        if isinstance(part, torch.jit.ScriptModule):
+            _retarget(part, device)
+    _refuse_non_finite(module)
+    return module, sha256
+
+
+def _read(path: Path, device: torch.device) -> nn.Module:
+    kind = checkpoint_format(path)
+    try:
+        with open_zip(path) as archive:
+            if damaged := archive.testzip():  # torch would load the damaged weights without a word
+                raise ValueError(f"{damaged} fails its checksum")
+            # Confinement stops the write, but TorchScript does not notice that it failed.
+            if any(b" torch.save(" in archive.read(name) for name in archive.namelist() if name.endswith(".py")):
+                raise forbidden_operation("it calls `torch.save`")
+            for name in archive.namelist():
+                if name.endswith(".json"):
+                    _stand_in_for_output_classes(archive.read(name).decode())
+        with path.open("rb") as file:
+            if kind == "torchscript":
+                module: nn.Module = torch.jit.load(file, map_location="cpu")
+                return module
+            from torch.export.passes import move_to_device_pass
+
+            logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback before it raises
+            return move_to_device_pass(torch.export.load(file), device).module()
+    except Exception as error:  # loading runs the checkpoint's own code, which may raise anything
+        if is_out_of_memory(error) or isinstance(error, FlatnessError):
+            raise
+        raise FlatnessError(
+            "unloadable_checkpoint",
+            f"PyTorch {torch.__version__} cannot load the checkpoint ({last_line(error)}). Export it again, with no "
+            "custom operators, from this version of PyTorch or an earlier one.",
+        ) from error
+
+
+def _stand_in_for_output_classes(program: str) -> None:
+    """An exported model may return a class of its own library, as those of transformers do. A dict will serve."""
+    for name in {*re.findall(r'\\"type\\": \\"([\w.]+)', program)} - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys():
+        pytree.register_pytree_node(
+            type(name, (dict,), {}),
+            lambda output: (list(output.values()), list(output)),
+            lambda values, keys: dict(zip(keys, values, strict=True)),
+            serialized_type_name=name,
+        )
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
+    # A module in training may hold results of its last pass, and `deepcopy` refuses tensors with a history.
+    held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, Tensor)]
+    with torch.no_grad():
+        try:
+            return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+        except (TypeError, RuntimeError) as error:
+            raise FlatnessError(
+                "unloadable_checkpoint",
+                f"The module cannot be copied ({last_line(error)}), and the original must stay as it is. "
+                "Pass `torch.jit.trace(model, images)` instead.",
+            ) from error
+
+
+def _hash_of_tensors(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _retarget(part: torch.jit.ScriptModule, device: torch.device) -> None:
+    """Tracing writes the device of that day into the code."""
+    for method in part._c._method_names():
+        for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
+            if node.output().type().kind() == "DeviceObjType":
+                node.s_("value", str(device))
+
+
+def _refuse_quantised(module: nn.Module) -> None:
+    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
+        code = str(module.inlined_graph)
+    else:
+        code = getattr(module, "code", "") + " ".join(type(part).__module__ for part in module.modules())
+    if any(mark in code for mark in ("quantized::", "::quantize_per", "quantized_decomposed", "ao.nn.quantized")):
+        raise FlatnessError(
+            "quantised_model",
+            "The model is quantised: its integer layers give no gradients, and their weights cannot move by a small ν. "
+            "Export the float model that it was made from.",
+        )
+
+
+def _refuse_non_finite(module: nn.Module) -> None:
+    # A buffer may be an attention mask, which is -inf by design.
+    faults = [(name, ~tensor.isfinite()) for name, tensor in module.named_parameters()]
+    for name, fault in (*faults, *((name, tensor.isnan()) for name, tensor in module.named_buffers())):
+        if fault.any():
+            raise FlatnessError(
+                "non_finite_weights",
+                f"The layer '{name}' holds NaN or infinity: training diverged, or a cast to float16 overflowed. "
+                "Use an earlier checkpoint, or export in float32.",
+            )

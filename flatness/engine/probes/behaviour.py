@@ -1,0 +1,42 @@
+"""Is the model a fixed function of one image?"""
+
+import torch
+from torch import Tensor
+
+from flatness.engine.model.classifier import Classifier
+from flatness.errors import FlatnessError
+
+
+def check_behaviour(classifier: Classifier, images: Tensor) -> None:
+    """Needs two images or more."""
+    logits = classifier(images)
+    require_finite(logits)
+    tolerance = 1e-4 * (logits - logits.mean(1, keepdim=True)).abs().max() + 1e-6 * logits.abs().max()
+    if (classifier(images) - logits).abs().max() > tolerance:
+        raise FlatnessError(
+            "random_output",
+            "The model's output is random: the same images gave different scores twice, so a search would chase "
+            "noise. Call `model.eval()` before exporting, to switch dropout off, and remove any random transform.",
+        )
+    others = torch.cat([images[:1], images[1:].flip(0, 3) / 2])
+    if (classifier(others)[0] - logits[0]).abs().max() > tolerance:
+        raise FlatnessError(
+            "batch_dependent_model",
+            "An example's output changes with the rest of its batch, so this model was traced or exported in training "
+            "mode, or takes a softmax or a statistic across the batch. Call `model.eval()` before exporting.",
+        )
+    if classifier.uses_batch_statistics:
+        raise FlatnessError(
+            "batch_dependent_model",
+            "A batch norm uses its batch's statistics, so this model was traced or exported in training mode. "
+            "Call `model.eval()` before exporting.",
+        )
+
+
+def require_finite(logits: Tensor) -> None:
+    if not logits.isfinite().all():
+        raise FlatnessError(
+            "non_finite_output",
+            "The model's scores are NaN or infinite on the dataset's own images. "
+            "Look for a division by zero or a diverged layer, and check that it takes images in [0, 1].",
+        )

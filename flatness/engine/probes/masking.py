@@ -1,0 +1,51 @@
+"""Do the model's gradients point anywhere? If a search without them does better, they are masked."""
+
+from typing import NamedTuple
+
+from flatness.engine.search.problem import joined
+from flatness.engine.search.reference import Reference
+from flatness.errors import FlatnessError
+
+QUERIES = 24
+
+
+class GradientHealth(NamedTuple):
+    zero_gradients: float
+    non_finite_gradients: float
+    gradient_loss: float
+    gradient_free_loss: float
+
+
+def check_gradients(reference: Reference) -> GradientHealth:
+    """Push patches from where the gradient search ended. If it worked, they find next to nothing more."""
+    problem = reference.problem
+    rows = problem.rows[: min(max(len(problem) // 16, 4), 32)]
+    starts = problem.batches(
+        lambda rows: reference.model.gradients(problem.images(rows), problem.goal(rows))[1:],
+        problem.rows[: 4 * len(rows)],
+    )
+    gradients = joined(starts)[0].flatten(1)
+    is_blind = (gradients.nan_to_num(0, 0, 0) == 0).all(1)
+    before, loss_before = reference.margins[rows], float(reference.losses[rows].mean())
+    reference.push_patches(rows, QUERIES)
+    by_gradients, by_patches = before - reference.clean_margins[rows], reference.margins[rows] - before
+    noise = 1e-4 * float(reference.clean_logits.abs().mean())
+    health = GradientHealth(
+        zero_gradients=float((gradients == 0).all(1).float().mean()),
+        non_finite_gradients=float((~gradients.isfinite()).any(1).float().mean()),
+        gradient_loss=loss_before,
+        gradient_free_loss=float(reference.losses[rows].mean()),
+    )
+    is_beaten = by_patches > by_gradients / 2 + noise
+    # Zero gradients are honest only where the scores do not depend on the image.
+    ignores_images = bool((reference.clean_logits == reference.clean_logits[0]).all())
+    is_stuck = is_blind.float().mean() > 0.5 or (by_patches > noise)[is_blind[: len(rows)]].sum() > len(rows) / 10
+    if is_beaten.float().mean() > 1 / 3 or (is_stuck and not ignores_images):
+        raise FlatnessError(
+            "masked_gradients",
+            f"The model's gradients are masked: {is_blind.float().mean():.0%} of them are zero or not finite, and "
+            f"random patches beat the gradient search on {int(is_beaten.sum())} of {len(rows)} images, so any figure "
+            "would flatter the model. Export it without thresholds, rounding, `no_grad` or other steps that have no "
+            "useful gradient.",
+        )
+    return health

@@ -1,0 +1,88 @@
+"""How to lay a job's passes out on a device.
+
+These are rules, not timings: a choice made by the clock would let one seed give different roundings on two runs.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from flatness.engine.graph.lowered import PRODUCTS
+from flatness.engine.graph.recording import aten
+from flatness.machine import usable_cores
+from flatness.schema.settings import Precision
+
+MOST_THREADS = 8  # beyond this they wait for the GIL, and more cores go to each operator instead
+LARGE = 5e8  # operations per example, from which each operator is work enough for all the cores
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch: int  # examples in one pass
+    search_type: torch.dtype = torch.float32
+    threads: int = 1  # passes at a time. On a CPU, a batch per core beats sharing each operator between the cores.
+    cores_per_thread: int = 1
+    stacked_weights: int = 0  # how many numbers the weights of one pass may have, where it can take many ν
+    replay: bool = False
+
+    def halved(self) -> "Plan":
+        return replace(self, batch=self.batch // 2, stacked_weights=self.stacked_weights // 2)
+
+
+def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, precision: Precision) -> Plan:
+    """`graph` was recorded for `batch` examples."""
+    operations = max(forward_operations(graph) / batch, 1)
+    activations = sum(node.meta["like"].nbytes for node in graph.nodes if _holds_features(node)) / batch + 1
+    short = precision == "bfloat16" or (precision == "auto" and _gains_from_bfloat16(device, operations))
+    search_type = torch.bfloat16 if short else torch.float32
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+        size = _power_of_two(min(memory / 32 / activations, 512, 2 * examples - 1))
+        return Plan(size, search_type, stacked_weights=memory // 256, replay=True)
+    # Enough arithmetic to hide Python and reuse the weights; few enough features to stay in the cache.
+    wanted = min(max(8e8 / operations, 8), 64, minibatch_for(examples) / 2)
+    if operations > LARGE or examples < 64:
+        wanted = group_for(examples)  # one size for all passes saves a compilation, and padding
+    size = _power_of_two(min(wanted, 2**28 / activations))
+    cores = min(usable_cores(), torch.get_num_threads())
+    threads = 1 if operations > LARGE else cores // math.ceil(cores / MOST_THREADS)
+    return Plan(size, search_type, threads, cores // threads)
+
+
+def minibatch_for(examples: int) -> int:
+    """Examples between two moves of a shared ν. It depends on no model or device, as it shapes the result."""
+    return _power_of_two(min(max(examples / 4, 8), max(examples / 8, 64), 256))
+
+
+def group_for(examples: int) -> int:
+    """Examples that share a random ν. Small groups give more draws, and large ones cheaper passes."""
+    return next(size for size, least in ((16, 768), (8, 64), (4, 16), (2, 8), (1, 0)) if examples >= least)
+
+
+def forward_operations(graph: Graph) -> int:
+    """Floating-point operations in the graph's convolutions and matrix products."""
+    total = 0
+    for node in graph.nodes:
+        if node.target in PRODUCTS:
+            is_convolution = node.target is aten.convolution.default
+            factor: Any = node.args[1 if is_convolution else -1]
+            shape = factor.meta["like"].shape
+            total += 2 * node.meta["like"].numel() * (math.prod(shape[1:]) if is_convolution else shape[-2])
+    return total
+
+
+def _holds_features(node: Any) -> bool:
+    return node.op == "call_function" and "like" in node.meta and not getattr(node.target, "is_view", False)
+
+
+def _gains_from_bfloat16(device: torch.device, operations: float) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return operations > 1e7 and torch.cpu._is_avx512_bf16_supported()
+
+
+def _power_of_two(limit: float) -> int:
+    return 1 << int(math.log2(max(limit, 1)))

@@ -1,0 +1,93 @@
+"""What every search works on: a model, a sample, an attacker and a seed."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from flatness.engine.runner.goal import Goal
+from flatness.engine.runner.runner import Passes, Runner
+from flatness.engine.search.threats import Threat
+from flatness.inputs.datasets.split import Array
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Searches name examples by `rows`: a tensor of positions in the sample, on the model's device."""
+
+    runner: Runner
+    pixels: Tensor  # as stored: uint8 takes a quarter of the room
+    labels: Tensor
+    threat: Threat
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def rows(self) -> Tensor:
+        return torch.arange(len(self), device=self.labels.device)
+
+    def images(self, rows: Tensor | slice) -> Tensor:
+        return as_images(self.pixels[rows] if isinstance(rows, slice) else taken(self.pixels, rows))
+
+    def goal(self, rows: Tensor | slice, targets: Tensor | None = None) -> Goal:
+        return Goal.of(self.labels[rows], self.runner.classes, targets)
+
+    def seed_for(self, *purpose: object) -> int:
+        """A seed of its own for each use, so that no draw depends on the batching or on what else is measured."""
+        return int.from_bytes(hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=7).digest())
+
+    def random_start(self, rows: Tensor, *purpose: object) -> Tensor:
+        return self.threat.random_start(self.images(rows), [self.seed_for(*purpose, row) for row in rows.tolist()])
+
+    def batches(self, work: Callable[[Tensor], Value], rows: Tensor | None = None) -> Iterator[Value]:
+        """`work` on each batch of `rows` (by default, of the whole sample)."""
+        rows = self.rows if rows is None else rows
+        return self.runner.map(work, rows.split(self.runner.plan.batch) if len(rows) else ())
+
+    def logits(self, model: Passes, points: Tensor | None = None) -> Tensor:
+        """Of the whole sample: at `points`, or by default at the images themselves."""
+        batches = self.batches(lambda rows: model.logits(self.images(rows) if points is None else taken(points, rows)))
+        return torch.cat(list(batches))
+
+    def losses(self, model: Passes, points: Tensor | None = None) -> Tensor:
+        return cross_entropy(margins(self.logits(model, points), self.labels))
+
+
+def as_pixels(images: Array, device: torch.device) -> Tensor:
+    return torch.from_numpy(images).to(device).contiguous(memory_format=torch.channels_last)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    return pixels if pixels.is_floating_point() else pixels.float().div_(255)
+
+
+def taken(points: Tensor, rows: Tensor) -> Tensor:
+    """`points[rows]`, copied a row at a time: plain indexing of a channels-last tensor goes pixel by pixel."""
+    return points.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+
+
+def leads(logits: Tensor, labels: Tensor) -> Tensor:
+    """How far each class is ahead of the right one, whose own entry is -inf."""
+    return (logits - logits.gather(1, labels[:, None])).scatter(1, labels[:, None], -torch.inf)
+
+
+def margins(logits: Tensor, labels: Tensor) -> Tensor:
+    """What the searches compare. It orders points as the loss does, and still does where the loss rounds to zero."""
+    return leads(logits, labels).logsumexp(1)
+
+
+def cross_entropy(margins: Tensor) -> Tensor:
+    """In float64, so that where in a batch an example stands cannot change its last digit in float32."""
+    return torch.nn.functional.softplus(margins.double(), threshold=40).float()
+
+
+def joined(batches: Iterator[Sequence[Tensor]]) -> list[Tensor]:
+    """Batches of several results each, as one tensor per result."""
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]

@@ -1,0 +1,1 @@
+"""Files as people bring them: datasets, checkpoint formats and archives. Nothing here runs a model."""

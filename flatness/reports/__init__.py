@@ -1,0 +1,1 @@
+"""Results for people to read: tables, plots, and files for CI systems and spreadsheets."""

@@ -1,0 +1,73 @@
+"""Any result as a PNG or SVG image."""
+
+import io
+import os
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from flatness.errors import FlatnessError
+from flatness.reports.plots.checks import draw_comparison, draw_history
+from flatness.reports.plots.formats import plot_format
+from flatness.reports.plots.landscapes import draw_landscapes
+from flatness.reports.plots.results import draw_results
+from flatness.reports.plots.studies import draw_study
+from flatness.schema.checks import Comparison
+from flatness.schema.results import Landscape, Result
+from flatness.schema.service import Check
+from flatness.schema.studies import StudyResult
+
+# A mapping puts several results, or several landscapes, on one plot under its keys.
+Subject = Result | Landscape | Mapping[str, Result | Landscape] | StudyResult | Comparison | Sequence[Check]
+
+THEMES = {"light": ("#ffffff", "#1c2330", "#e3e7ee"), "dark": ("#171c24", "#dfe5ee", "#2c3442")}  # paper, ink, grid
+
+_lock = threading.Lock()  # matplotlib's settings are global
+
+
+def plot(subject: Subject, path: str | os.PathLike[str], theme: str = "light") -> None:
+    """Write a .png or .svg file."""
+    Path(path).write_bytes(rendered(subject, plot_format(Path(path)), theme))
+
+
+def rendered(subject: Subject, image_format: str, theme: str = "light") -> bytes:
+    with _lock, matplotlib.rc_context(_style(*THEMES[theme])), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+        figure, file = Figure(layout="constrained"), io.BytesIO()
+        _draw(figure, subject)
+        figure.savefig(file, format=image_format, dpi=130)
+    return file.getvalue()
+
+
+def _draw(figure: Figure, subject: Subject) -> None:
+    if isinstance(subject, StudyResult):
+        return draw_study(figure, subject)
+    if isinstance(subject, Comparison):
+        return draw_comparison(figure, subject)
+    if isinstance(subject, Sequence):
+        return draw_history(figure, subject)
+    named: Any = subject if isinstance(subject, Mapping) else {"": subject}
+    for kind, draw in ((Landscape, draw_landscapes), (Result, draw_results)):
+        if all(isinstance(each, kind) for each in named.values()):
+            return draw(figure, named)
+    raise FlatnessError("invalid_request", "Measurements and landscapes cannot share a plot. Draw each kind alone.")
+
+
+def _style(paper: str, ink: str, grid: str) -> Any:
+    inked = ("text.color", "axes.labelcolor", "xtick.color", "ytick.color")
+    return {
+        **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), paper),
+        **dict.fromkeys(inked, ink),
+        **dict.fromkeys(("grid.color", "axes.edgecolor"), grid),
+        **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
+        "axes.grid": True,
+        "axes.titlesize": 11,
+        "figure.constrained_layout.hspace": 0.08,
+        "font.size": 9,
+        "text.parse_math": False,  # a name with dollar signs stays text
+    }

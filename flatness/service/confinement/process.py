@@ -1,0 +1,65 @@
+"""The steps of confinement. Each applies to the calling thread and its later ones, so call them before any start."""
+
+import ctypes
+import os
+import resource
+import signal
+import site
+import struct
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import flatness
+from flatness.service.confinement import landlock, seccomp
+
+SYSTEM = (
+    *("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/local/lib", "/etc/ld.so.cache"),
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/self", "/sys/devices/system", "/sys/fs/cgroup/cpu.max", "/dev/urandom"),
+)
+# Settings of the libraries, and no secret: FLATNESS_* variables stay behind.
+PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS", "CUDA_", "NVIDIA_", "ONEDNN_", "OPENBLAS_")
+
+
+def obstacle() -> str | None:
+    """Why this machine cannot confine a process, if it cannot."""
+    if not landlock.version():
+        return "the kernel has no Landlock (Linux 5.13 or later has)"
+    return None if seccomp.library() else "libseccomp is not installed"
+
+
+def bare_environment(scratch: Path) -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
+    return kept | {"HOME": str(scratch), "TMPDIR": str(scratch), "USER": "flatness", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def die_with_parent(parent: int, how: signal.Signals = signal.SIGKILL) -> None:
+    if sys.platform == "linux":
+        landlock.libc.prctl(seccomp.SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(how))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def isolate(readable: Iterable[Path], writable: Iterable[Path]) -> None:
+    """No connection, no other program, and no files but these, Python's and the system's libraries."""
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), *os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    python = [Path(prefix, name) for prefix in (sys.prefix, sys.base_prefix) for name in ("lib", "lib64")]
+    code = [*python, *map(Path, (*SYSTEM, *filter(None, libraries), *flatness.__path__))]
+    landlock.restrict_files([*code, *readable], [Path("/dev/null"), *writable])
+    # Even root then has no capabilities, and so cannot raise its own limits.
+    landlock.checked(landlock.libc.capset(ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24)))
+    seccomp.forbid(seccomp.ISOLATION)
+
+
+def keep_alone() -> None:
+    seccomp.forbid(seccomp.solitude())
+
+
+def limit(memory_bytes: int | None, file_bytes: int) -> None:
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: file_bytes}
+    if memory_bytes and sys.platform == "linux":
+        limits[resource.RLIMIT_DATA] = memory_bytes
+    for kind, wanted in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        value = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(kind, (value, value))
