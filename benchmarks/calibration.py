@@ -8,7 +8,8 @@ import numpy as np
 
 import flatness
 from benchmarks.cases import Case, cases_of, heading, parser_with_cases, row
-from flatness.schema.results import Estimate, Result
+from flatness.schema.figures import Estimate
+from flatness.schema.results import Result
 
 FIGURES = ("clean_loss", "clean_error", "robust_loss", "robust_error", "average_flatness")
 

@@ -15,6 +15,10 @@ __all__ = ["Client", "FlatnessError", "check", "landscape", "measure", "plot", "
 _HOMES = {"Client": "client.client", "FlatnessError": "errors", "plot": "reports.plots.drawing"}
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 def __getattr__(name: str) -> Any:
     """Import on first use: torch takes seconds, and a client needs none of it."""
     if name not in __all__:

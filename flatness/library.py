@@ -4,9 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, Unpack
 
 from flatness.decisions.gate.comparison import compare
 from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
@@ -14,6 +12,7 @@ from flatness.decisions.gate.looks import plan_looks
 from flatness.decisions.studies.naming import labels_in, names_of
 from flatness.decisions.studies.parts import plan_parts
 from flatness.decisions.studies.summary import summarise
+from flatness.engine.devices import Device
 from flatness.engine.jobs.landscape import landscape_of_split
 from flatness.engine.jobs.measurement import measure_split
 from flatness.engine.jobs.tracking import part_of
@@ -23,31 +22,43 @@ from flatness.inputs.archives import file_sha256
 from flatness.inputs.datasets.sources import Data, open_for, open_split, usual_epsilon_of
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import decoding_in, settings_in
+from flatness.schema.keywords import LandscapeKeywords, MeasureKeywords, showing
 from flatness.schema.results import Landscape, Measurement, OnProgress
 from flatness.schema.settings import LandscapeSettings, Settings
 from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
 
-Device = str | torch.device | None
 
-
+@showing(Settings)
 def measure(
-    model: Model, data: Data, *, device: Device = None, on_progress: OnProgress | None = None, **options: Any
+    model: Model,
+    data: Data,
+    *,
+    device: Device = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[MeasureKeywords],
 ) -> Measurement:
     """Robust loss and flatness of a checkpoint file or a live module, which is left as it was.
 
-    `data` is a built-in name, a file, or a pair (images, labels). `options` are those of `Settings` and `Decoding`.
+    `data` is a built-in name, a file, or a pair (images, labels). docs/measures.md explains the options.
     """
     return measure_split(model, *open_for(data, Settings, options), device=device, on_progress=on_progress)
 
 
+@showing(LandscapeSettings)
 def landscape(
-    model: Model, data: Data, *, device: Device = None, on_progress: OnProgress | None = None, **options: Any
+    model: Model,
+    data: Data,
+    *,
+    device: Device = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[LandscapeKeywords],
 ) -> Landscape:
-    """The loss along a direction through the weights. `options` are those of `LandscapeSettings` and `Decoding`."""
+    """The loss along a direction through the weights. docs/analyses.md explains the options."""
     split, settings = open_for(data, LandscapeSettings, options)
     return landscape_of_split(model, split, settings, device=device, on_progress=on_progress)
 
 
+@showing(Settings)
 def check(
     model: Model,
     data: Data,
@@ -56,7 +67,7 @@ def check(
     policy: Policy | Mapping[str, Any] | None = None,
     device: Device = None,
     on_progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[MeasureKeywords],
 ) -> Comparison:
     """Whether `model` is worse than `baseline` (a file, a module, or a name), or beyond the policy's limits."""
     policy = Policy.parse(policy or {})
@@ -82,6 +93,7 @@ def check(
     return comparison
 
 
+@showing(Settings)
 def study(
     models: Sequence[str | os.PathLike[str]] | Mapping[str, Model],
     data: Data,
@@ -90,7 +102,7 @@ def study(
     labels: Mapping[str, Labels] | None = None,
     device: Device = None,
     on_progress: OnProgress | None = None,
-    **options: Any,
+    **options: Unpack[MeasureKeywords],
 ) -> StudyResult:
     """Measure many checkpoints alike. `labels`, by name, add to those in the names, such as `epoch-035`."""
     if not isinstance(models, Mapping):

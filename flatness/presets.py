@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flatness.schema.settings import LandscapeSettings, Preset, Settings
+from flatness.schema.settings import LandscapeSettings, Preset, ResolvedLandscapeSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -159,10 +159,10 @@ def schedule_of(settings: Settings) -> Schedule:
     return replace(preset, average=replace(preset.average, sweeps=max(settings.sweeps or preset.average.sweeps, least)))
 
 
-def likely_passes(settings: Settings | LandscapeSettings) -> float:
+def likely_passes(settings: Settings | ResolvedLandscapeSettings) -> float:
     """Gradient passes per example, roughly, as far as they can be told without the model."""
     if isinstance(settings, LandscapeSettings):
-        points = settings.points or 3
+        points = settings.points
         return (
             settings.directions * points * (points if settings.surface else 1) * (following(points // 2).passes + 0.5)
         )

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy import special
+from numpy.typing import ArrayLike, NDArray
+from scipy import stats
 
-from flatness.schema.results import Estimate
+from flatness.schema.figures import Estimate
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Mean:
         Losses have a long tail, so a sample tends to understate both the mean and its error. The side towards the
         tail is lengthened by the Cornish-Fisher term for skewness; the other side stays as it is.
         """
-        quantile = float(special.stdtrit(self.degrees_of_freedom, (1 + confidence) / 2))
-        lean = self.skewness * (2 * float(special.ndtri((1 + confidence) / 2)) ** 2 + 1) / 6
+        quantile = float(stats.t.interval(confidence, self.degrees_of_freedom)[1])
+        lean = self.skewness * (2 * _normal_quantile(confidence) ** 2 + 1) / 6
         return Estimate(
             value=self.value,
             low=self.value - (quantile + max(-lean, 0)) * self.standard_error,
@@ -62,11 +62,9 @@ class Mean:
 def share(flags: ArrayLike, confidence: float = 0.95) -> Estimate:
     """The share of true `flags`, with Wilson's interval, which holds near 0 and 1 too."""
     values = np.asarray(flags, dtype=np.bool_)
-    count, value = len(values), float(values.mean())
-    spread = float(special.ndtri((1 + confidence) / 2)) ** 2 / count
-    centre = (value + spread / 2) / (1 + spread)
-    half = (spread * value * (1 - value) + spread**2 / 4) ** 0.5 / (1 + spread)
-    return Estimate(value=value, low=min(max(centre - half, 0), value), high=max(min(centre + half, 1), value))
+    test = stats.binomtest(int(values.sum()), len(values))
+    low, high = test.proportion_ci(confidence, method="wilson")
+    return Estimate(value=test.statistic, low=low, high=high)
 
 
 def paired_share(ours: ArrayLike, theirs: ArrayLike, confidence: float = 0.95) -> Estimate:
@@ -74,7 +72,7 @@ def paired_share(ours: ArrayLike, theirs: ArrayLike, confidence: float = 0.95) -
     changes = np.asarray(ours, dtype=np.int8) - np.asarray(theirs, dtype=np.int8)
     value, count = float(changes.mean()), len(changes) + 2
     gained, lost = float(np.sum(changes > 0)) + 0.5, float(np.sum(changes < 0)) + 0.5
-    half = float(special.ndtri((1 + confidence) / 2)) * (gained + lost - (gained - lost) ** 2 / count) ** 0.5 / count
+    half = _normal_quantile(confidence) * (gained + lost - (gained - lost) ** 2 / count) ** 0.5 / count
     centre = (gained - lost) / count
     return Estimate(value=value, low=min(centre - half, value), high=max(centre + half, value))
 
@@ -85,11 +83,21 @@ def correlation(first: ArrayLike, second: ArrayLike, *, of_ranks: bool = False) 
     if pairs.shape[1] < 4 or not np.ptp(pairs, axis=1).all():
         return None
     if of_ranks:
-        pairs = np.sign(pairs[:, :, None] - pairs[:, None, :]).sum(2)
-    value = float(np.asarray(np.corrcoef(pairs))[0, 1])
+        return _rank_correlation(pairs)
+    pearson = stats.pearsonr(*pairs)
+    low, high = pearson.confidence_interval()
+    return Estimate(value=pearson.statistic, low=low, high=high)
+
+
+def _rank_correlation(pairs: NDArray[np.float64]) -> Estimate:
+    """SciPy has no interval for it. The variance is that of Fieller, Hartley and Pearson (1957)."""
+    value, count = float(stats.spearmanr(*pairs).statistic), pairs.shape[1]
     # A perfect order of a few points does not make the interval a point: start from one swap of neighbours.
-    count = pairs.shape[1]
-    nearest = 1 - 12 / (count**3 - count) if of_ranks else 1 - 1e-12
-    half = 1.96 * ((1.06 if of_ranks else 1) / (count - 3)) ** 0.5
-    low, high = np.tanh(np.arctanh(np.clip(value, -nearest, nearest)) + np.array([-half, half]))
+    nearest = 1 - 12 / (count**3 - count)
+    centre = np.arctanh(np.clip(value, -nearest, nearest))
+    low, high = np.tanh(stats.norm.interval(0.95, centre, (1.06 / (count - 3)) ** 0.5))
     return Estimate(value=value, low=min(low, value), high=max(high, value))
+
+
+def _normal_quantile(confidence: float) -> float:
+    return float(stats.norm.interval(confidence)[1])

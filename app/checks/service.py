@@ -20,7 +20,7 @@ from flatness.errors import FlatnessError, named
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.service import Check, CheckRequest, Page, Status
-from flatness.schema.settings import Settings
+from flatness.schema.settings import ResolvedSettings, Settings
 
 
 class Checks:
@@ -140,7 +140,7 @@ class Checks:
 
 
 def _looks(check: CheckRow) -> list[Look]:
-    settings, policy = Settings.parse(check.settings), Policy.parse(check.policy)
+    settings, policy = ResolvedSettings.parse(check.settings), Policy.parse(check.policy)
     return plan_looks(settings, check.available, policy, has_baseline=check.baseline_checkpoint is not None)
 
 

@@ -18,7 +18,7 @@ from app.storage.tables import CheckRow, JobRow, StudyJobRow, StudyRow, now
 from flatness.errors import FlatnessError, ProblemDetails
 from flatness.presets import likely_passes
 from flatness.schema.service import UNFINISHED, Status
-from flatness.schema.settings import LandscapeSettings, Settings
+from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings, Settings
 from flatness.service.settings import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -34,13 +34,13 @@ class Purpose(IntEnum):
 
 @dataclass(frozen=True)
 class Order:
-    """What to run. `settings` are resolved."""
+    """What to run."""
 
     project: str
     checkpoint: str
     dataset: str
     dataset_sha256: str
-    settings: Settings | LandscapeSettings
+    settings: ResolvedSettings | ResolvedLandscapeSettings
     device: str
 
     @property
@@ -106,8 +106,8 @@ class Queue:
         if job.status in UNFINISHED and not job.submitted_directly and not is_wanted(session, job):
             self.end(session, job, "cancelled")
 
-    def require_modest(self, settings: Settings | LandscapeSettings) -> None:
-        work = int((settings.examples or 0) * likely_passes(settings))
+    def require_modest(self, settings: ResolvedSettings | ResolvedLandscapeSettings) -> None:
+        work = int(settings.examples * likely_passes(settings))
         if work > self._settings.max_work:
             raise FlatnessError(
                 "job_too_large",

@@ -14,6 +14,7 @@ import flatness
 from app.access.tokens import Caller
 from flatness.errors import FlatnessError
 from flatness.reports import wording
+from flatness.schema.choices import NORMS
 
 FOLDER = Path(__file__).parent
 POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
@@ -24,7 +25,7 @@ _templates = Environment(
 _templates.filters["with_code"] = lambda text: Markup().join(
     Markup("<code>%s</code>") % part if place % 2 else part for place, part in enumerate(text.split("`"))
 )
-_templates.globals.update(wording=wording, version=flatness.__version__)
+_templates.globals.update(wording=wording, norms=NORMS, version=flatness.__version__)
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **context: object) -> Response:

@@ -18,7 +18,7 @@ from flatness.decisions.studies.summary import summarise
 from flatness.errors import FlatnessError
 from flatness.schema.datasets import BUILT_IN, dataset_name, usual_epsilon
 from flatness.schema.service import UNFINISHED, Dataset, Page, Status, Study, StudyEntry, StudyRequest
-from flatness.schema.settings import Settings
+from flatness.schema.settings import ResolvedSettings, Settings
 from flatness.schema.studies import StudiedCheckpoint, StudyResult
 
 MOST_CHECKPOINTS = 1000
@@ -103,7 +103,7 @@ class Studies:
         if len(present) >= MOST_CHECKPOINTS:
             raise FlatnessError("job_too_large", f"A study takes at most {MOST_CHECKPOINTS} checkpoints.", 413)
         for part, plan in study.parts.items():
-            settings = Settings.parse(plan["settings"])
+            settings = ResolvedSettings.parse(plan["settings"])
             order = Order(
                 study.project, entry.checkpoint, plan["dataset"], plan["dataset_sha256"], settings, study.device
             )

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from flatness.client.collections import (
     AnyWork,
@@ -26,6 +26,7 @@ from flatness.errors import FlatnessError, cancelled
 from flatness.inputs.archives import file_sha256
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import Decoding, decoding_in, settings_in
+from flatness.schema.keywords import LandscapeKeywords, MeasureKeywords, showing
 from flatness.schema.results import Landscape, OnProgress, Result
 from flatness.schema.service import CheckRequest, Cleaned, JobRequest, LandscapeRequest, StudyRequest, Worker
 from flatness.schema.settings import AnyOptions, LandscapeSettings, Settings
@@ -50,16 +51,35 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.connection.close()
 
-    def measure(self, model: File, data: File, *, on_progress: OnProgress | None = None, **options: Any) -> Result:
-        request = JobRequest.parse(self._subject(Settings, options, data, model))
+    @showing(Settings)
+    def measure(
+        self,
+        model: File,
+        data: File,
+        *,
+        device: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[MeasureKeywords],
+    ) -> Result:
+        request = JobRequest.parse(self._subject(Settings, options, device, data, model))
         result: Result = _result(self.jobs, self.jobs.submit(request), on_progress)
         return result
 
-    def landscape(self, model: File, data: File, *, on_progress: OnProgress | None = None, **options: Any) -> Landscape:
-        request = LandscapeRequest.parse(self._subject(LandscapeSettings, options, data, model))
+    @showing(LandscapeSettings)
+    def landscape(
+        self,
+        model: File,
+        data: File,
+        *,
+        device: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[LandscapeKeywords],
+    ) -> Landscape:
+        request = LandscapeRequest.parse(self._subject(LandscapeSettings, options, device, data, model))
         result: Landscape = _result(self.jobs, self.jobs.submit(request), on_progress)
         return result
 
+    @showing(Settings)
     def check(
         self,
         model: File,
@@ -68,10 +88,14 @@ class Client:
         baseline: File | None = None,
         policy: Policy | Mapping[str, Any] | None = None,
         labels: Labels | None = None,
+        device: str | None = None,
         on_progress: OnProgress | None = None,
-        **options: Any,
+        **options: Unpack[MeasureKeywords],
     ) -> Comparison:
-        fields = self._subject(Settings, options, data, model) | {"policy": policy or {}, "labels": labels or {}}
+        fields = self._subject(Settings, options, device, data, model) | {
+            "policy": policy or {},
+            "labels": labels or {},
+        }
         if baseline is not None and not is_baseline_name(baseline):
             try:
                 baseline = self.checkpoints.upload(baseline).id
@@ -81,6 +105,7 @@ class Client:
         result: Comparison = _result(self.checks, self.checks.submit(request), on_progress)
         return result
 
+    @showing(Settings)
     def study(
         self,
         models: Sequence[File],
@@ -88,10 +113,11 @@ class Client:
         *,
         train_data: File | None = None,
         labels: Mapping[str, Labels] | None = None,
+        device: str | None = None,
         on_progress: OnProgress | None = None,
-        **options: Any,
+        **options: Unpack[MeasureKeywords],
     ) -> StudyResult:
-        fields, entries, refused = self._subject(Settings, options, data), [], []
+        fields, entries, refused = self._subject(Settings, options, device, data), [], []
         if train_data is not None:
             fields["train_dataset"] = self._dataset(train_data, decoding_in(options).changed(split="train"))
         for name, model in zip(names_of([Path(model) for model in models]), models, strict=True):
@@ -117,10 +143,15 @@ class Client:
         return Cleaned.model_validate(self.connection.request("POST", "/v1/cleanup", json=request).json())
 
     def _subject(
-        self, kind: type[AnyOptions], options: dict[str, Any], data: File, model: File | None = None
+        self,
+        kind: type[AnyOptions],
+        options: Mapping[str, Any],
+        device: str | None,
+        data: File,
+        model: File | None = None,
     ) -> dict[str, Any]:
         """A request's fields. The options are checked before anything is uploaded."""
-        device = str(options.pop("device", None) or "any")
+        device = str(device or "any")
         fields = dict(
             settings_in(kind, options), device={"cpu": "any", "cuda": "gpu"}.get(device.split(":")[0], device)
         )

@@ -2,9 +2,8 @@
 
 import csv
 import io
-from typing import get_args
 
-from flatness.schema.checks import Figure
+from flatness.schema.figures import figures_of
 from flatness.schema.studies import StudiedCheckpoint, StudyResult
 
 
@@ -22,7 +21,7 @@ def _row(entry: StudiedCheckpoint, is_best: bool) -> dict[str, object]:
     estimates = {
         f"{part}_{figure}": getattr(getattr(entry, part), figure, None)
         for part in ("test", "train", "held_out")
-        for figure in ("clean_loss", *get_args(Figure))
+        for figure in dict.fromkeys(("clean_loss", *figures_of("error", "loss", "flatness")))
     }
     for column, estimate in (estimates | {"robust_loss_gap": entry.robust_loss_gap_interval}).items():
         if estimate:

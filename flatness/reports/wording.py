@@ -5,28 +5,16 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from flatness.schema.checks import Comparison, Finding
-from flatness.schema.results import Estimate, Landscape, Result
-from flatness.schema.settings import Options
+from flatness.schema.choices import LOSSES, NORMS, SCALINGS
+from flatness.schema.figures import FIGURES, Estimate, figures_of
+from flatness.schema.results import Landscape, Result
+from flatness.schema.settings import ResolvedOptions
 from flatness.schema.studies import StudyResult
 
-TITLES = {
-    "clean_loss": "Clean loss",
-    "clean_error": "Clean error",
-    "robust_loss": "Robust loss",
-    "robust_error": "Robust error",
+TITLES = {name: figure.title for name, figure in FIGURES.items()} | {
     "robust_loss_gap": "Robust generalisation gap",
-    "average_flatness": "Average-case flatness",
-    "worst_flatness": "Worst-case flatness",
     "clean_average_flatness": "Clean average-case flatness",
     "clean_worst_flatness": "Clean worst-case flatness",
-}
-MEANINGS = {
-    "clean_loss": "Cross-entropy on the images as they are",
-    "clean_error": "Share misclassified as they are",
-    "robust_loss": "Cross-entropy under the strongest attack found",
-    "robust_error": "Share that some attack made wrong",
-    "average_flatness": "Rise in robust loss under random weight changes; lower is flatter",
-    "worst_flatness": "Rise in robust loss under the worst weight change",
 }
 FINDING_COLUMNS = ("Figure", "Baseline", "Candidate", "Change", "Interval", "Allowed", "Verdict")
 
@@ -41,7 +29,7 @@ def number(figure: str, value: float | None, *, change: bool = False) -> str:
     sign = "+" if change else ""
     if value is None:
         return "–"
-    if figure.endswith("_error"):
+    if figure in figures_of("error"):
         return f"{100 * value:{sign}z.1f}{' pt' if change else '%'}"
     return f"{value:{sign}z.{3 if abs(value) < 100 else 0}f}"
 
@@ -59,15 +47,17 @@ def epsilon_text(epsilon: float) -> str:
     return f"{levels}/255" if 0 < levels <= 64 and abs(levels - epsilon * 255) < 1e-6 else f"{epsilon:g}"
 
 
-def conditions(settings: Options) -> str:
+def conditions(settings: ResolvedOptions) -> str:
     split = "held-out" if settings.held_out else settings.split
-    norm = "L∞" if settings.norm == "linf" else "L2"
-    return f"{settings.examples} {split} examples, {norm} ε = {epsilon_text(settings.epsilon or 0)}"
+    threat = f"{NORMS[settings.norm].symbol} ε = {epsilon_text(settings.epsilon)}"
+    chosen = ((LOSSES, settings.loss), (SCALINGS, settings.scaling))
+    unusual = (table[name] for table, name in chosen if name != next(iter(table)))
+    return ", ".join((f"{settings.examples} {split} examples", threat, *unusual))
 
 
 def result_tables(result: Result) -> Iterator[Table]:
-    estimates = {figure: getattr(result, figure) for figure in MEANINGS}
-    rows = [(TITLES[f], number(f, e.value), interval(f, e), MEANINGS[f]) for f, e in estimates.items() if e]
+    estimates = {figure: getattr(result, figure) for figure in FIGURES}
+    rows = [(TITLES[f], number(f, e.value), interval(f, e), FIGURES[f].meaning) for f, e in estimates.items() if e]
     yield Table(conditions(result.settings), ("Figure", "Value", "95% interval", "Meaning"), [*rows])
     if clean := result.clean_flatness:
         both = [(TITLES[f"clean_{name}_flatness"], with_interval("", estimate)) for name, estimate in clean]
@@ -99,6 +89,7 @@ def result_tables(result: Result) -> Iterator[Table]:
 
 def notes(result: Result | Landscape) -> Iterator[str]:
     yield from result.evidence.adjustments
+    yield from result.provenance.fallbacks
     average = getattr(result, "average_flatness", None)
     if average:
         missed = " The target was not reached within `max_sweeps`." if average.reached_target is False else ""
@@ -155,7 +146,7 @@ def verdict_sentence(comparison: Comparison) -> str:
 
 
 def study_tables(study: StudyResult) -> Iterator[Table]:
-    figures = ("robust_error", "robust_loss", "average_flatness", "worst_flatness")
+    figures = ("robust_error", "robust_loss", *figures_of("flatness"))
     rows = []
     for entry in study.checkpoints:
         cells = [number(f, getattr(getattr(entry.test, f, None), "value", None)) for f in figures]

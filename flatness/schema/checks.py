@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from flatness.schema.requests import Request, explained
-from flatness.schema.results import Figures, Result
+from flatness.schema.figures import CHECKED, FIGURES, Figures, with_fields
+from flatness.schema.requests import Request, explained, one_of
+from flatness.schema.results import Result
 
-Figure = Literal["clean_error", "robust_error", "robust_loss", "average_flatness", "worst_flatness"]
 Verdict = Literal["passed", "regressed", "undecided"]
 
 Amount = Annotated[float, Field(ge=0, le=1e6, strict=True)]
@@ -20,33 +20,23 @@ Tolerance = Annotated[
 ]
 
 
+@with_fields({name: (Tolerance, FIGURES[name].tolerance) for name in CHECKED})
 class Tolerances(Request):
     """By how much each figure may be worse than the baseline's."""
 
-    clean_error: Tolerance = 0.03
-    robust_error: Tolerance = 0.03
-    robust_loss: Tolerance = "5%"
-    average_flatness: Tolerance = "20%"
-    worst_flatness: Tolerance = "20%"
-
     @model_validator(mode="after")
     def _errors_are_shares(self) -> Self:
-        for name in ("clean_error", "robust_error"):
-            if not isinstance(value := getattr(self, name), str) and value >= 1:
+        for name, value in self:
+            if FIGURES[name].kind == "error" and not isinstance(value, str) and value >= 1:
                 raise ValueError(
                     f"`{name}` is a share, so {value:g} would allow anything: did you mean {value / 100:g}?"
                 )
         return self
 
 
+@with_fields({name: (Share | None if FIGURES[name].kind == "error" else Amount | None, None) for name in CHECKED})
 class Limits(Request):
     """The highest value that each figure may have, whatever the baseline's."""
-
-    clean_error: Share | None = None
-    robust_error: Share | None = None
-    robust_loss: Amount | None = None
-    average_flatness: Amount | None = None
-    worst_flatness: Amount | None = None
 
 
 class Policy(Request):
@@ -59,7 +49,7 @@ class Policy(Request):
 class Finding(Figures):
     """One test. `value` is the paired difference from the baseline, or for a limit the figure itself."""
 
-    figure: Figure
+    figure: Annotated[str, one_of(CHECKED)]
     against: Literal["baseline", "limit"]
     baseline: float | None = None
     candidate: float

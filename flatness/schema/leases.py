@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from flatness.errors import ProblemDetails
 from flatness.schema.requests import explained
 from flatness.schema.results import Landscape, Measurement, Progress
-from flatness.schema.settings import LandscapeSettings, Settings
+from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$"), explained("an upload's `id`, which is its SHA-256")]
 
@@ -22,12 +22,12 @@ class WorkerInfo(BaseModel):
 
 class MeasureTask(BaseModel):
     kind: Literal["measure"] = "measure"
-    settings: Settings
+    settings: ResolvedSettings
 
 
 class LandscapeTask(BaseModel):
     kind: Literal["landscape"] = "landscape"
-    settings: LandscapeSettings
+    settings: ResolvedLandscapeSettings
 
 
 Task = Annotated[MeasureTask | LandscapeTask, Field(discriminator="kind")]

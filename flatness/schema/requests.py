@@ -1,7 +1,7 @@
 """How any request is read: strictly, and with errors that say what to change."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WrapValidator, model_validator
 
@@ -51,9 +51,9 @@ def invalid_request(errors: Iterable[Mapping[str, Any]]) -> FlatnessError:
     return FlatnessError("invalid_request", " ".join(sentences))
 
 
-def one_of(literal: Any) -> BeforeValidator:
-    """Read one of a `Literal`'s names, in any case and with hyphens or underscores."""
-    names = get_args(literal)
+def one_of(choices: Any) -> BeforeValidator:
+    """Read one of the names in a `Literal` or a table, in any case and with hyphens or underscores."""
+    names = get_args(choices) or tuple(choices)
 
     def read(value: object) -> str:
         name = str(value).strip().lower().replace("-", "_")
@@ -61,7 +61,7 @@ def one_of(literal: Any) -> BeforeValidator:
             raise ValueError(f"Unknown name {str(value)[:100]!r}. {nearest(name, names)}")
         return name
 
-    return BeforeValidator(read)
+    return BeforeValidator(read, json_schema_input_type=Literal[names])
 
 
 def explained(sentence: str) -> WrapValidator:

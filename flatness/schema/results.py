@@ -1,78 +1,14 @@
 """What a job gives back. docs/measures.md defines each figure."""
 
 from collections.abc import Callable
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from flatness.schema.settings import LandscapeSettings, Settings
+from flatness.schema.figures import FIGURES, AverageFlatness, CurvePoint, Figures, Flatness, Measures, with_fields
+from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
 
-
-class Figures(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
-
-
-class Estimate(Figures):
-    """A value with its 95% interval."""
-
-    value: float
-    low: float
-    high: float
-
-
-class Flatness(Estimate):
-    """How far the loss rises when the weights move by `radius`. Lower is flatter."""
-
-    radius: float
-    perturbed_loss: float
-
-
-class AverageFlatness(Flatness):
-    monte_carlo_error: float = Field(description="The standard error that comes from the draws of ν alone.")
-    draws: int
-    reached_target: bool | None = Field(None, description="Whether the `monte_carlo_error` asked for was reached.")
-
-
-class CleanFlatness(Figures):
-    """Both measures for the loss without an attacker (ε = 0)."""
-
-    average: AverageFlatness
-    worst: Flatness
-
-
-class LayerFlatness(Figures):
-    """Both measures when only this layer moves."""
-
-    layer: str
-    parameters: int
-    average: Estimate
-    worst: Estimate
-
-
-class CurvePoint(Figures):
-    epsilon: float
-    robust_loss: Estimate
-    robust_error: Estimate
-
-
-class LossSplit(Figures):
-    """Robust loss of the examples that withstood the attack and of the others. None where there are under two."""
-
-    correct: Estimate | None
-    wrong: Estimate | None
-
-
-class Hessian(Figures):
-    """Of the clean loss. Unlike flatness, it changes when the weights are rescaled."""
-
-    largest: float
-    smallest: float
-    trace: float
-    convexity: float = Field(description="|smallest| / |largest|.")
-    largest_residual: float = Field(description="An eigenvalue lies within this distance of `largest`.")
-    smallest_residual: float
-    trace_error: float = Field(description="The standard error of `trace`.")
-    products: int = Field(description="Hessian-vector products over the sample.")
-    converged: bool
+Gain = Literal["onednn", "interpreter", "cuda_graphs", "stacking"]
 
 
 class Evidence(Figures):
@@ -94,7 +30,10 @@ class Provenance(Figures):
     versions: dict[str, str]
     device: str
     search_precision: str
-    lowered: bool = Field(description="Whether the model ran as an optimised graph, rather than as it is.")
+    lowered: bool = Field(description="Whether every pass ran a graph that was recorded once and optimised.")
+    engine: str | None = Field(None, description="The engine's revision: a hash of its code.")
+    gains: list[Gain] = Field([], description="What the passes ran with, beyond plain `torch.fx`.")
+    fallbacks: list[str] = Field([], description="Each quicker way that was given up, and why.")
 
 
 class Cost(Figures):
@@ -103,28 +42,19 @@ class Cost(Figures):
     seconds: float
 
 
-class Result(Figures):
+class Result(Measures):
     """A measurement's figures. What was not asked for is None."""
 
-    clean_loss: Estimate
-    clean_error: Estimate
-    robust_loss: Estimate
-    robust_error: Estimate
-    robust_loss_split: LossSplit
-    average_flatness: AverageFlatness | None = None
-    worst_flatness: Flatness | None = None
-    clean_flatness: CleanFlatness | None = None
-    layer_flatness: list[LayerFlatness] | None = None
-    hessian: Hessian | None = None
     robustness_curve: list[CurvePoint] | None = None
     average_sweep: list[AverageFlatness] | None = None
     worst_sweep: list[Flatness] | None = None
     evidence: Evidence
-    settings: Settings
+    settings: ResolvedSettings
     provenance: Provenance
     cost: Cost
 
 
+@with_fields(dict.fromkeys(FIGURES, (list[float] | None, None)))
 class PerExample(Figures):
     """One entry per example in each list. The same sample always comes in the same order, so two models pair up."""
 
@@ -134,12 +64,10 @@ class PerExample(Figures):
     clean_error: list[bool]
     robust_loss: list[float]
     robust_error: list[bool]
-    average_flatness: list[float] | None = None
     draw_group: list[int] | None = Field(None, description="Examples with the same number share their draws of ν.")
     average_flatness_by_draw: list[float] | None = Field(
         None, description="Where all examples share each draw (the `paper` preset): the mean under each of them."
     )
-    worst_flatness: list[float] | None = None
 
 
 class Picture(Figures):
@@ -181,7 +109,7 @@ class Landscape(Figures):
     standard_errors: list[float] | None = Field(None, description="Of `losses`, across random directions.")
     surface: Surface | None = None
     evidence: Evidence
-    settings: LandscapeSettings
+    settings: ResolvedLandscapeSettings
     provenance: Provenance
     cost: Cost
 

@@ -11,7 +11,7 @@ from flatness.schema.datasets import Contents, Decoding
 from flatness.schema.leases import Sha256, WorkerInfo
 from flatness.schema.requests import Request, explained, one_of
 from flatness.schema.results import Landscape, Progress, Result
-from flatness.schema.settings import LandscapeSettings, Settings, SplitName
+from flatness.schema.settings import LandscapeSettings, ResolvedLandscapeSettings, ResolvedSettings, Settings, SplitName
 from flatness.schema.studies import Labels, Name, StudyResult
 
 Item = TypeVar("Item")
@@ -105,7 +105,7 @@ class Job(Work):
     checkpoint: str
     checkpoint_name: str
     dataset: str
-    settings: Settings | LandscapeSettings
+    settings: ResolvedSettings | ResolvedLandscapeSettings
     device: Device
     attempt: int = Field(description="How often a worker has taken it.")
     worker: str | None

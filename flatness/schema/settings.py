@@ -1,22 +1,21 @@
 """What to measure, on which examples, against which attacker."""
 
-from typing import Annotated, Literal, Self, TypeVar, get_args
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
 
 from flatness.errors import FlatnessError, nearest
+from flatness.schema.choices import LOSSES, NORMS, SCALINGS
+from flatness.schema.figures import MEASURES
 from flatness.schema.requests import Request, one_of
 
 DEFAULT_EXAMPLES, MOST_EXAMPLES = 1000, 100_000
 LONGEST_LIST = 16
-DEFAULT_EPSILON = {"linf": 8 / 255, "l2": 0.5}
+DEFAULT_MEASURES = ("robust_loss", "average_flatness", "worst_flatness")
 
-Norm = Literal["linf", "l2"]
 Preset = Literal["fast", "paper", "thorough"]
 Precision = Literal["auto", "float32", "bfloat16"]
-Measure = Literal["robust_loss", "average_flatness", "worst_flatness", "clean_flatness", "layer_flatness", "hessian"]
 Direction = Literal["random", "adversarial", "hessian"]
-Scaling = Literal["layer", "filter"]
 
 
 def read_fraction(value: object) -> object:
@@ -40,9 +39,9 @@ def read_list(value: object) -> object:
     return [value] if isinstance(value, int | float) else value
 
 
-def in_standard_order(measures: tuple[Measure, ...]) -> tuple[Measure, ...]:
+def in_standard_order(measures: tuple[str, ...]) -> tuple[str, ...]:
     """Every measure rests on the robust loss. One order makes equal requests equal."""
-    return tuple(name for name in get_args(Measure) if name in {"robust_loss", *measures})
+    return tuple(name for name in MEASURES if name in {"robust_loss", *measures})
 
 
 SplitName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_-]{1,64}$", to_lower=True)]
@@ -99,9 +98,13 @@ class Options(Request):
     split: SplitName = Field("test", description="Of the dataset.")
     examples: int | None = Field(None, ge=2, le=MOST_EXAMPLES, description="Default: 1000, or all of a smaller split.")
     held_out: bool = Field(False, description="Take the examples from the end of the split, not from its start.")
-    norm: Annotated[Norm, one_of(Norm)] = Field("linf", description="linf or l2.")
+    norm: Annotated[str, one_of(NORMS)] = Field("linf", description=f"Of the attacker: {', '.join(NORMS)}.")
     epsilon: Number | None = Field(
         None, description="For images in [0, 1]. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2."
+    )
+    loss: Annotated[str, one_of(LOSSES)] = Field("cross_entropy", description=f"One of: {', '.join(LOSSES)}.")
+    scaling: Annotated[str, one_of(SCALINGS)] = Field(
+        "layer", description=f"The parts of the weights whose size bounds ν: {', '.join(SCALINGS)}."
     )
     seed: int = Field(0, ge=0, lt=2**32)
     normalize: (
@@ -122,9 +125,9 @@ class Options(Request):
     @model_validator(mode="after")
     def _epsilons_on_the_unit_scale(self) -> Self:
         for epsilon in self._all_epsilons():
-            if self.norm == "linf" and epsilon >= 1:
+            if NORMS[self.norm].is_per_pixel and epsilon >= 1:
                 raise ValueError(
-                    f"An L∞ epsilon of {epsilon:g} allows any image, as pixels are in [0, 1]: "
+                    f"An {NORMS[self.norm].symbol} epsilon of {epsilon:g} allows any image, as pixels are in [0, 1]: "
                     f"did you mean {epsilon:g}/255?"
                 )
         return self
@@ -132,22 +135,28 @@ class Options(Request):
     def _all_epsilons(self) -> tuple[float, ...]:
         return (self.epsilon or 0,)
 
-    def _default_examples(self) -> int:
-        return DEFAULT_EXAMPLES
-
-    def resolved(self, available: int, usual_epsilon: float | None = None) -> Self:
-        """Fill in the defaults that depend on the split: its size, and its usual L∞ epsilon if it has one."""
+    def _filled(self, available: int, usual_epsilon: float | None, usual_examples: int) -> dict[str, object]:
+        """The fields, with the defaults that depend on the split: its size, and its usual L∞ epsilon if it has one."""
         if self.examples is not None and self.examples > available:
             raise FlatnessError(
                 "too_many_examples",
                 f"{self.examples} examples were asked for, but the split has {available}. "
                 "Ask for fewer, or leave `examples` out.",
             )
-        default = usual_epsilon if usual_epsilon and self.norm == "linf" else DEFAULT_EPSILON[self.norm]
-        return self.changed(
-            examples=self.examples or min(self._default_examples(), available),
+        norm = NORMS[self.norm]
+        default = usual_epsilon if usual_epsilon and norm.is_per_pixel else norm.usual_epsilon
+        return dict(
+            self,
+            examples=self.examples or min(usual_examples, available),
             epsilon=default if self.epsilon is None else self.epsilon,
         )
+
+
+class ResolvedOptions(Options):
+    """Options with every default filled in."""
+
+    examples: int = Field(ge=2, le=MOST_EXAMPLES)
+    epsilon: Number
 
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
@@ -157,13 +166,13 @@ class Settings(Options):
     """The options of a measurement."""
 
     measures: Annotated[
-        tuple[Annotated[Measure, one_of(Measure)], ...],
+        tuple[Annotated[str, one_of(MEASURES)], ...],
         Field(min_length=1),
         BeforeValidator(read_list),
         AfterValidator(in_standard_order),
     ] = Field(
-        ("robust_loss", "average_flatness", "worst_flatness"),
-        description="Also: clean_flatness, layer_flatness, hessian.",
+        DEFAULT_MEASURES,
+        description=f"Also: {', '.join(name for name in MEASURES if name not in DEFAULT_MEASURES)}.",
     )
     average_radius: Number = Field(0.5, description="ξ of the average case, relative to each layer's norm.")
     worst_radius: Number = Field(0.003, description="ξ of the worst case.")
@@ -184,14 +193,18 @@ class Settings(Options):
     def _all_epsilons(self) -> tuple[float, ...]:
         return (self.epsilon or 0, *self.epsilons)
 
+    def resolved(self, available: int, usual_epsilon: float | None = None) -> "ResolvedSettings":
+        return ResolvedSettings.parse(self._filled(available, usual_epsilon, DEFAULT_EXAMPLES))
+
+
+class ResolvedSettings(ResolvedOptions, Settings):
+    """The options of a measurement, with every default filled in."""
+
 
 class LandscapeSettings(Options):
     """The options of a landscape: the loss along a line, or over a plane, through the weights."""
 
     direction: Annotated[Direction, one_of(Direction)] = Field("random", description="random, adversarial or hessian.")
-    scaling: Annotated[Scaling, one_of(Scaling)] = Field(
-        "layer", description="Normalise a direction by layer or by filter."
-    )
     length: Number | None = Field(
         None, description="A direction's length relative to the weights. Default: 0.025 if adversarial, else 0.5."
     )
@@ -207,17 +220,20 @@ class LandscapeSettings(Options):
             raise ValueError("`points` must be odd, so that the model's own weights are one of them.")
         return self
 
-    def _default_examples(self) -> int:
-        return 128
-
-    def resolved(self, available: int, usual_epsilon: float | None = None) -> Self:
+    def resolved(self, available: int, usual_epsilon: float | None = None) -> "ResolvedLandscapeSettings":
         usual_length = 0.025 if self.direction == "adversarial" else 0.5
-        return (
-            super()
-            .resolved(available, usual_epsilon)
-            .changed(
+        return ResolvedLandscapeSettings.parse(
+            dict(
+                self._filled(available, usual_epsilon, 128),
                 length=usual_length if self.length is None else self.length,
                 points=self.points or (15 if self.surface else 51),
                 directions=1 if self.surface or self.direction == "hessian" else self.directions,
             )
         )
+
+
+class ResolvedLandscapeSettings(ResolvedOptions, LandscapeSettings):
+    """The options of a landscape, with every default filled in."""
+
+    length: Number
+    points: int = Field(ge=3, le=201)

@@ -5,8 +5,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, FiniteFloat, StringConstraints
 
 from flatness.errors import ProblemDetails
-from flatness.schema.requests import explained
-from flatness.schema.results import Estimate, Figures, Result
+from flatness.schema.figures import Estimate, Figures, figures_of, with_fields
+from flatness.schema.requests import explained, one_of
+from flatness.schema.results import Result
 
 Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
 LabelValue = Annotated[
@@ -23,7 +24,7 @@ def _at_most_32(labels: object) -> object:
 
 
 Labels = Annotated[dict[Name, LabelValue], BeforeValidator(_at_most_32)]
-FlatnessMeasure = Literal["average_flatness", "worst_flatness", "clean_average_flatness", "clean_worst_flatness"]
+CORRELATED = (*figures_of("flatness"), "clean_average_flatness", "clean_worst_flatness")
 
 
 class StudiedCheckpoint(Figures):
@@ -42,7 +43,7 @@ class StudiedCheckpoint(Figures):
 class Correlation(Figures):
     """Across checkpoints. The intervals take them as independent, which the epochs of one run are not."""
 
-    measure: FlatnessMeasure
+    measure: Annotated[str, one_of(CORRELATED)]
     measured_on: Literal["test", "train"]
     against: Literal["robust_loss", "robust_loss_gap"]
     pearson: Estimate
@@ -50,6 +51,7 @@ class Correlation(Figures):
     checkpoints: int
 
 
+@with_fields(dict.fromkeys(figures_of("flatness"), (Estimate | None, None)))
 class LabelGroup(Figures):
     """The checkpoints that share one value of a hyper-parameter: their means on test examples."""
 
@@ -57,8 +59,6 @@ class LabelGroup(Figures):
     value: LabelValue
     checkpoints: int
     robust_loss: Estimate
-    average_flatness: Estimate | None
-    worst_flatness: Estimate | None
 
 
 class StudyResult(Figures):

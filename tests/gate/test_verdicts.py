@@ -11,7 +11,7 @@ from flatness.decisions.gate.local import LocalBaselines
 from flatness.decisions.gate.looks import plan_looks
 from flatness.schema.checks import Policy
 from flatness.schema.results import PerExample
-from flatness.schema.settings import Settings
+from flatness.schema.settings import ResolvedSettings
 from tests.material import QUICK, TEST_DATA, refused
 
 STRICT = Policy.parse(
@@ -50,7 +50,7 @@ def simulated(template, generator, difficulty, worse_by=0.0):
 def verdicts(template, policy, trials, worse_by=0.0):
     generator, found = np.random.default_rng(0), Counter()
     for _ in range(trials):
-        for look in plan_looks(Settings(examples=1000), 10_000, policy, has_baseline=True):
+        for look in plan_looks(ResolvedSettings(examples=1000, epsilon=0.1), 10_000, policy, has_baseline=True):
             difficulty = generator.normal(-1, 2, look.settings.examples)
             pair = simulated(template, generator, difficulty, worse_by), simulated(template, generator, difficulty)
             if (verdict := compare(*pair, policy, look).verdict) != "undecided":
@@ -71,7 +71,7 @@ def test_with_the_default_policy_equally_good_models_mostly_pass_and_a_worse_one
 
 
 def test_looks_take_more_examples_and_then_more_draws_and_share_the_error_rate():
-    looks = plan_looks(Settings(examples=300), 1000, Policy(looks=4), has_baseline=True)
+    looks = plan_looks(ResolvedSettings(examples=300, epsilon=0.1), 1000, Policy(looks=4), has_baseline=True)
     assert [(look.settings.examples, look.settings.sweeps) for look in looks] == [
         (300, None),
         (600, None),

@@ -1,7 +1,10 @@
+import inspect
+import typing
+
 import pytest
 
 import flatness
-from flatness.schema.datasets import dataset_name
+from flatness.schema.datasets import Decoding, dataset_name
 from flatness.schema.settings import LandscapeSettings, Settings
 from tests.material import TEST_DATA, refused
 
@@ -58,3 +61,13 @@ def test_a_mistyped_dataset_or_option_gets_the_nearest_name(late):
         flatness.measure(late, "cifra10")
     with refused("invalid_request", "examples"):
         flatness.measure(late, TEST_DATA, example=3)
+
+
+@pytest.mark.parametrize("doer", [flatness, flatness.Client])
+@pytest.mark.parametrize("name", ["measure", "check", "study", "landscape"])
+def test_a_function_shows_its_options_to_an_editor_and_to_help(doer, name):
+    function, settings = getattr(doer, name), LandscapeSettings if name == "landscape" else Settings
+    (keywords,) = typing.get_args(typing.get_type_hints(function)["options"])
+    assert keywords.__optional_keys__ == {*settings.model_fields, *Decoding.model_fields}
+    assert inspect.signature(function).parameters["norm"].default == "linf"
+    assert name in dir(doer)

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from flatness.decisions.gate.looks import Look, measured_figures
 from flatness.errors import FlatnessError
-from flatness.schema.checks import Comparison, Figure, Finding, Policy, Tolerance, Verdict, Worsened
-from flatness.schema.results import Estimate, Measurement
+from flatness.schema.checks import Comparison, Finding, Policy, Tolerance, Verdict, Worsened
+from flatness.schema.figures import FIGURES, Estimate
+from flatness.schema.results import Measurement
 from flatness.statistics import Mean, paired_share, share
 
 WORSENED_EXAMPLES = 10
@@ -52,19 +53,19 @@ def _require_comparable(candidate: Measurement, baseline: Measurement) -> None:
 
 
 def _difference(
-    figure: Figure, candidate: Measurement, baseline: Measurement, tolerance: Tolerance, confidence: float
+    figure: str, candidate: Measurement, baseline: Measurement, tolerance: Tolerance, confidence: float
 ) -> Finding:
     ours, theirs = (np.array(getattr(each.per_example, figure)) for each in (candidate, baseline))
     before = getattr(baseline, figure).value
     allowed = float(tolerance.rstrip("% ")) / 100 * abs(before) if isinstance(tolerance, str) else tolerance
-    if figure.endswith("_error"):
+    if FIGURES[figure].kind == "error":
         mean = Mean.of(ours.astype(float) - theirs)
         # Where not one loss differs it is the same model, and no unseen example could tell the two apart.
         is_same = candidate.per_example.robust_loss == baseline.per_example.robust_loss
         estimate = mean.estimate(confidence) if is_same else paired_share(ours, theirs, confidence)
     else:
         allowed = max(allowed, ROUNDING * baseline.robust_loss.value)
-        our_draws, their_draws = (each.per_example.average_flatness_by_draw or [] for each in (candidate, baseline))
+        our_draws, their_draws = (_by_draw(figure, each) for each in (candidate, baseline))
         mean = _mean(figure, ours - theirs, np.subtract(our_draws, their_draws), candidate)
         estimate = mean.estimate(confidence)
     return Finding(
@@ -75,20 +76,24 @@ def _difference(
     )
 
 
-def _level(figure: Figure, candidate: Measurement, limit: float, confidence: float) -> Finding:
+def _level(figure: str, candidate: Measurement, limit: float, confidence: float) -> Finding:
     values = getattr(candidate.per_example, figure)
-    mean = _mean(figure, values, candidate.per_example.average_flatness_by_draw or [], candidate)
-    estimate = share(values, confidence) if figure.endswith("_error") else mean.estimate(confidence)
+    mean = _mean(figure, values, _by_draw(figure, candidate), candidate)
+    estimate = share(values, confidence) if FIGURES[figure].kind == "error" else mean.estimate(confidence)
     return Finding(figure=figure, against="limit", **_outcome(figure, candidate, estimate, mean, limit))
 
 
-def _mean(figure: Figure, values: ArrayLike, by_draw: ArrayLike, measurement: Measurement) -> Mean:
-    if figure != "average_flatness":
+def _by_draw(figure: str, measurement: Measurement) -> list[float]:
+    return getattr(measurement.per_example, f"{figure}_by_draw", None) or []
+
+
+def _mean(figure: str, values: ArrayLike, by_draw: ArrayLike, measurement: Measurement) -> Mean:
+    if not FIGURES[figure].has_draws:
         return Mean.of(values)
     return Mean.under_draws(values, measurement.per_example.draw_group or [], by_draw)
 
 
-def _outcome(figure: Figure, candidate: Measurement, estimate: Estimate, mean: Mean, allowed: float) -> dict[str, Any]:
+def _outcome(figure: str, candidate: Measurement, estimate: Estimate, mean: Mean, allowed: float) -> dict[str, Any]:
     verdict: Verdict = "regressed" if estimate.low > allowed else "passed" if estimate.high <= allowed else "undecided"
     return dict(
         estimate,

@@ -1,28 +1,29 @@
 """What a check measures at each look, and how much of its false-alarm rate each look may spend."""
 
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from flatness.errors import FlatnessError
 from flatness.presets import schedule_of
-from flatness.schema.checks import Figure, Policy
-from flatness.schema.settings import MOST_EXAMPLES, Settings
+from flatness.schema.checks import Policy
+from flatness.schema.figures import CHECKED, FIGURES, MEASURES
+from flatness.schema.settings import MOST_EXAMPLES, ResolvedSettings, Settings
 
 
 class Look(NamedTuple):
     number: int  # from 1
-    settings: Settings
+    settings: ResolvedSettings
     error_rate: float
 
 
-def plan_looks(settings: Settings, available: int, policy: Policy, *, has_baseline: bool) -> list[Look]:
-    """`settings` are resolved, and are the first look's. Later ones double the examples or, without any, the draws."""
+def plan_looks(settings: ResolvedSettings, available: int, policy: Policy, *, has_baseline: bool) -> list[Look]:
+    """`settings` are the first look's. Later ones double the examples or, without any, the draws."""
     _require_tests(settings, policy, has_baseline)
     plans, most = [settings], min(available, MOST_EXAMPLES)
     while len(plans) < policy.looks:
         last = plans[-1]
-        if (last.examples or 0) < most:
-            plans.append(last.changed(examples=min(2 * (last.examples or 0), most)))
-        elif "average_flatness" in settings.measures:
+        if last.examples < most:
+            plans.append(last.changed(examples=min(2 * last.examples, most)))
+        elif any(FIGURES[figure].has_draws for figure in measured_figures(settings)):
             sweeps = schedule_of(last).average.sweeps
             plans.append(last.changed(sweeps=min(4 * sweeps, 1000)))
         else:
@@ -35,8 +36,8 @@ def plan_looks(settings: Settings, available: int, policy: Policy, *, has_baseli
     ]
 
 
-def measured_figures(settings: Settings) -> list[Figure]:
-    return [figure for figure in get_args(Figure) if figure in settings.measures or figure.endswith("_error")]
+def measured_figures(settings: Settings) -> list[str]:
+    return [figure for figure in CHECKED if figure in settings.measures or figure not in MEASURES]
 
 
 def _require_tests(settings: Settings, policy: Policy, has_baseline: bool) -> None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
-from flatness.schema.results import Estimate, Result
-from flatness.schema.studies import Correlation, FlatnessMeasure, LabelGroup, StudiedCheckpoint, StudyResult
+from flatness.schema.figures import FIGURES, Estimate, figures_of
+from flatness.schema.results import Result
+from flatness.schema.studies import CORRELATED, Correlation, LabelGroup, StudiedCheckpoint, StudyResult
 from flatness.statistics import Mean, correlation
 
 CLOCKS = ("epoch", "step", "iteration")  # labels that say how far training has got; the others tell runs apart
@@ -53,8 +54,8 @@ def run_of(entry: StudiedCheckpoint) -> str:
     )
 
 
-def flatness_of(result: Result | None, measure: FlatnessMeasure) -> Estimate | None:
-    if measure.startswith("clean_"):
+def flatness_of(result: Result | None, measure: str) -> Estimate | None:
+    if measure not in FIGURES:
         return getattr(result and result.clean_flatness, measure.split("_")[1], None)
     return getattr(result, measure, None)
 
@@ -75,7 +76,7 @@ def _sum(terms: Sequence[Estimate]) -> Estimate:
 
 
 def _correlations(entries: Sequence[StudiedCheckpoint]) -> Iterator[Correlation]:
-    choices: Any = product(get_args(FlatnessMeasure), ("test", "train"), ("robust_loss_gap", "robust_loss"))
+    choices: Any = product(CORRELATED, ("test", "train"), ("robust_loss_gap", "robust_loss"))
     for measure, part, against in choices:
         pairs = [
             (flatness.value, entry.robust_loss_gap if against == "robust_loss_gap" else entry.test.robust_loss.value)
@@ -102,7 +103,7 @@ def _by_label(entries: Sequence[StudiedCheckpoint]) -> Iterator[LabelGroup]:
             results = [entry.test for entry in entries if entry.labels.get(label) == value]
             means = {
                 figure: _mean([getattr(result, figure) for result in results])
-                for figure in ("robust_loss", "average_flatness", "worst_flatness")
+                for figure in ("robust_loss", *figures_of("flatness"))
             }
             yield LabelGroup(label=label, value=value, checkpoints=len(results), **means)
 

@@ -4,14 +4,15 @@ import gc
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 import flatness
+from flatness.engine.devices import chosen_device, exact_arithmetic
 from flatness.engine.jobs.tracking import Tracker
 from flatness.engine.model.classifier import Classifier
 from flatness.engine.model.loading import Model, load
@@ -29,8 +30,9 @@ from flatness.errors import FlatnessError, is_out_of_memory, last_line, out_of_m
 from flatness.inputs.datasets.split import Sample, Split
 from flatness.machine import keep_freed_memory
 from flatness.presets import ReferenceSchedule
+from flatness.revision import engine_revision
 from flatness.schema.results import Cost, Evidence, OnProgress, Provenance
-from flatness.schema.settings import Options
+from flatness.schema.settings import ResolvedOptions
 
 Value = TypeVar("Value")
 
@@ -67,6 +69,7 @@ class Experiment:
             device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
             search_precision=str(runner.plan.search_type).removeprefix("torch."),
             lowered=runner.lowered,
+            engine=engine_revision(),
         )
 
     def cost(self) -> Cost:
@@ -92,16 +95,16 @@ def conduct(
     work: Callable[[Experiment], Value],
     model: Model,
     split: Split,
-    options: Options,
+    options: ResolvedOptions,
     *,
     moves_weights: bool,
     device: str | torch.device | None,
     on_progress: OnProgress | None,
 ) -> Value:
     """Do `work` on a model that has passed the probes. `options` must be resolved."""
-    started, device, sample = time.monotonic(), _device(device), split.sample(options)
+    started, device, sample = time.monotonic(), chosen_device(device)[0], split.sample(options)
     keep_freed_memory()
-    with _exact_arithmetic(device), _named_failures():
+    with exact_arithmetic(device), _named_failures():
         module, sha256 = load(model, device)
         pixels, labels = as_pixels(sample.images, device), torch.from_numpy(sample.labels).to(device)
         classifier = Classifier(module, as_images(pixels[:4]), sample.classes, options)
@@ -134,14 +137,6 @@ def conduct(
             torch.cuda.empty_cache()
 
 
-def _device(asked: str | torch.device | None) -> torch.device:
-    known = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    name = known[min(len(known) - 1, 1)] if asked is None else {"cuda": "cuda:0"}.get(str(asked), str(asked))
-    if name not in known:
-        raise FlatnessError("unknown_device", f"This machine has no device '{asked}'. Choose from: {', '.join(known)}.")
-    return torch.device(name)
-
-
 @contextmanager
 def _named_failures() -> Iterator[None]:
     """A model that passed the probes may still raise on some batch, or under some ν."""
@@ -155,22 +150,3 @@ def _named_failures() -> Iterator[None]:
             f"The model failed during the search ({last_line(error)}). It must take any batch of images in [0, 1], "
             "and have a gradient for them.",
         ) from error
-
-
-@contextmanager
-def _exact_arithmetic(device: torch.device) -> Iterator[None]:
-    """True float32 and repeatable kernels, whatever the caller's training loop has set. It all is put back after."""
-    backends: Any = torch.backends
-    with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-        products = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
-        flags = [(backends.cudnn, "benchmark", False), (backends.cudnn, "deterministic", True)]
-        for owner, name, value in (*flags, *((product, "fp32_precision", "ieee") for product in products)):
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-        yield

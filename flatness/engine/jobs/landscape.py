@@ -1,6 +1,6 @@
 """The robust and the clean loss along a line through the weights, or over a plane."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.problem import Problem, cross_entropy, joined, margins, taken
 from flatness.inputs.datasets.split import Array, Split
 from flatness.presets import FAST, following, likely_passes
-from flatness.schema.results import Landscape, OnProgress, Surface
-from flatness.schema.settings import Direction, LandscapeSettings
+from flatness.schema.results import Gain, Landscape, OnProgress, Surface
+from flatness.schema.settings import Direction, ResolvedLandscapeSettings
 
 
 class Spot(NamedTuple):
@@ -33,17 +33,18 @@ class Spot(NamedTuple):
 def landscape_of_split(
     model: Model,
     split: Split,
-    settings: LandscapeSettings,
+    settings: ResolvedLandscapeSettings,
     *,
     device: str | torch.device | None = None,
     on_progress: OnProgress | None = None,
+    without: Collection[Gain] = (),
 ) -> Landscape:
     """`settings` must be resolved against `split`."""
     work = partial(_survey, settings)
     return conduct(work, model, split, settings, moves_weights=True, device=device, on_progress=on_progress)
 
 
-def _survey(settings: LandscapeSettings, experiment: Experiment) -> Landscape:
+def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Landscape:
     problem, half = experiment.problem, (settings.points or 0) // 2
     passes = likely_passes(settings)
     experiment.tracker.plan(FAST.reference.passes + passes)
@@ -104,7 +105,7 @@ def _means(robust: Tensor, clean: Tensor, length: float) -> Array:
     return np.asarray(finite(cross_entropy(torch.stack([robust, clean])), length).mean(1))
 
 
-def _direction(experiment: Experiment, settings: LandscapeSettings, kind: Direction, number: int) -> Tensor:
+def _direction(experiment: Experiment, settings: ResolvedLandscapeSettings, kind: Direction, number: int) -> Tensor:
     problem, length = experiment.problem, settings.length or 0
     ball, runner = experiment.ball(length), problem.runner
     if kind == "random":

@@ -1,6 +1,6 @@
 """A measurement: the reference search, and then whichever measures were asked for, all from that one search."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,27 +17,26 @@ from flatness.engine.search.problem import cross_entropy
 from flatness.engine.search.reference import Reference
 from flatness.inputs.datasets.split import Array, Split
 from flatness.presets import schedule_of
-from flatness.schema.results import (
+from flatness.schema.figures import (
     CleanFlatness,
     CurvePoint,
     Estimate,
     LayerFlatness,
     LossSplit,
-    Measurement,
-    OnProgress,
-    PerExample,
 )
-from flatness.schema.settings import Settings
+from flatness.schema.results import Gain, Measurement, OnProgress, PerExample
+from flatness.schema.settings import ResolvedSettings
 from flatness.statistics import Mean, share
 
 
 def measure_split(
     model: Model,
     split: Split,
-    settings: Settings,
+    settings: ResolvedSettings,
     *,
     device: str | torch.device | None = None,
     on_progress: OnProgress | None = None,
+    without: Collection[Gain] = (),
 ) -> Measurement:
     """`settings` must be resolved against `split`."""
     return conduct(
@@ -59,7 +58,7 @@ class _Stage(NamedTuple):
 
 
 class _Measuring:
-    def __init__(self, experiment: Experiment, settings: Settings) -> None:
+    def __init__(self, experiment: Experiment, settings: ResolvedSettings) -> None:
         self._experiment, self._settings, self._schedule = experiment, settings, schedule_of(settings)
         self._average_cases: dict[float, AverageCase] = {}
         self._worst_cases: dict[float, WorstCase] = {}

@@ -22,7 +22,7 @@ from flatness.engine.search.problem import cross_entropy, joined, margins
 from flatness.engine.search.reference import Reference
 from flatness.inputs.datasets.split import Array
 from flatness.presets import AverageSchedule
-from flatness.schema.results import AverageFlatness
+from flatness.schema.figures import AverageFlatness
 from flatness.statistics import Mean
 
 # Sample sizes that get twice the draws per group. Larger ones have groups enough; smaller ones are for a quick look.

@@ -15,7 +15,7 @@ from flatness.engine.runner.plan import forward_operations
 from flatness.engine.search.problem import Problem
 from flatness.errors import FlatnessError, is_out_of_memory, last_line
 from flatness.inputs.datasets.split import Array
-from flatness.schema.results import Hessian
+from flatness.schema.figures import Hessian
 
 HESSIAN_PASSES = 150  # a guess, for the progress bar
 MOST_STEPS, MOST_TRACE_SWEEPS = 120, 40

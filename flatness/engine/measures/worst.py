@@ -15,7 +15,7 @@ from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.reference import Reference
 from flatness.inputs.datasets.split import Array
 from flatness.presets import WorstSchedule
-from flatness.schema.results import Flatness
+from flatness.schema.figures import Flatness
 from flatness.statistics import Mean
 
 PROMISING = 0.75  # of the first ascent's rise. Curvature and further steps add to a first-order figure.

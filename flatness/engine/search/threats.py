@@ -8,8 +8,6 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from flatness.schema.settings import Norm
-
 PIXELS = (1, 2, 3)
 TINY = 1e-30
 
@@ -85,5 +83,5 @@ class L2(Threat):
         return project
 
 
-def threat_of(norm: Norm, epsilon: float) -> Threat:
+def threat_of(norm: str, epsilon: float) -> Threat:
     return Linf(epsilon) if norm == "linf" else L2(epsilon)

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -13,7 +14,13 @@ from flatness.inputs.datasets.reading import read_split
 from flatness.inputs.datasets.split import Array, Split
 from flatness.locations import cache_folder, replacing
 from flatness.schema.datasets import BUILT_IN, Decoding, dataset_name, decoding_in, settings_in, usual_epsilon
-from flatness.schema.settings import AnyOptions
+from flatness.schema.settings import (
+    LandscapeSettings,
+    ResolvedLandscapeSettings,
+    ResolvedOptions,
+    ResolvedSettings,
+    Settings,
+)
 
 # A built-in name, a file, a pair of arrays or tensors (images, labels), or a split that is already read.
 Data = str | os.PathLike[str] | tuple[Any, Any] | Split
@@ -39,7 +46,13 @@ def open_split(data: Data, decoding: Decoding) -> Split:
     return read_split(path, decoding)
 
 
-def open_for(data: Data, kind: type[AnyOptions], options: dict[str, Any]) -> tuple[Split, AnyOptions]:
+@overload
+def open_for(data: Data, kind: type[Settings], options: Mapping[str, Any]) -> tuple[Split, ResolvedSettings]: ...
+@overload
+def open_for(
+    data: Data, kind: type[LandscapeSettings], options: Mapping[str, Any]
+) -> tuple[Split, ResolvedLandscapeSettings]: ...
+def open_for(data: Data, kind: Any, options: Mapping[str, Any]) -> tuple[Split, ResolvedOptions]:
     """Read `data`, and resolve a call's keyword `options` against it."""
     settings, split = settings_in(kind, options), open_split(data, decoding_in(options))
     return split, settings.resolved(len(split), usual_epsilon_of(data))

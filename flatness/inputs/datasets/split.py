@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from flatness.schema.datasets import Contents
-from flatness.schema.settings import Options
+from flatness.schema.settings import ResolvedOptions
 
 Array = NDArray[Any]
 
@@ -53,9 +53,9 @@ class Split:
             examples=len(self), classes=self.labels.max() + 1, shape=first.shape[1:], dtype=first.dtype.name
         )
 
-    def sample(self, options: Options) -> Sample:
-        """The examples that resolved `options` ask for."""
-        count = options.examples or len(self)
+    def sample(self, options: ResolvedOptions) -> Sample:
+        """The examples that `options` ask for."""
+        count = options.examples
         rows = slice(len(self) - count, len(self)) if options.held_out else slice(0, count)
         images, labels = self.images[rows], self.labels[rows]
         digests = _digests(images, labels)

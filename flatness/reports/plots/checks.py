@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from flatness.reports.plots.marks import band, legend, nothing_yet, panels, titled, whiskers
 from flatness.reports.wording import conditions, finding_name
 from flatness.schema.checks import Comparison
-from flatness.schema.results import Estimate
+from flatness.schema.figures import CHECKED, Estimate
 from flatness.schema.service import Check
 
 COLOURS = {"passed": "#2e9e5b", "regressed": "#d9534f", "undecided": "#d99a1f"}
@@ -35,11 +35,11 @@ def draw_history(figure: Figure, checks: Sequence[Check]) -> None:
         return nothing_yet(figure, "No check has used this baseline.")
 
     def asked(check: Check, result: Comparison) -> object:
-        return check.dataset, result.candidate.settings.changed(examples=None, sweeps=None, seed=0)
+        return check.dataset, result.candidate.settings.model_dump(exclude={"examples", "sweeps", "seed"})
 
     done = [(check, result) for check, result in done if asked(check, result) == asked(*done[-1])]
     times, latest = [check.created for check, _ in done], done[-1][1].candidate
-    figures = [name for name in ("robust_loss", "robust_error", "average_flatness") if getattr(latest, name)]
+    figures = [name for name in CHECKED if getattr(latest, name)]
     for axes, name in zip(panels(figure, len(figures)), figures, strict=True):
         band(axes, times, [getattr(result.baseline, name) for _, result in done], "baseline", drawstyle="steps-post")
         for verdict, colour in COLOURS.items():

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from flatness.reports.wording import TITLES
-from flatness.schema.results import Estimate
+from flatness.schema.figures import Estimate, figures_of
 
 PANEL_INCHES = (4.2, 3.2)
 
@@ -45,7 +45,7 @@ def rows_named(axes: Axes, names: Sequence[str]) -> None:
 
 def titled(axes: Axes, figure: str, along: str = "y") -> None:
     axes.set_title(TITLES[figure])
-    if figure.endswith("_error"):
+    if figure in figures_of("error"):
         getattr(axes, f"{along}axis").set_major_formatter(PercentFormatter(1))
 
 

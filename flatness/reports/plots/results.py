@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 
 from flatness.reports.plots.marks import band, legend, panels, rows_named, titled, whiskers
 from flatness.reports.wording import TITLES
+from flatness.schema.figures import FIGURES, figures_of
 from flatness.schema.results import Result
 
 Results = Mapping[str, Result]
 GROUPS = {
-    "Loss": {"clean_loss": "clean", "robust_loss": "robust"},
-    "Error": {"clean_error": "clean", "robust_error": "robust"},
-    "Flatness (lower is flatter)": {"average_flatness": "average case", "worst_flatness": "worst case"},
+    "Loss": figures_of("loss"),
+    "Error": figures_of("error"),
+    "Flatness (lower is flatter)": figures_of("flatness"),
 }
 
 
@@ -47,12 +48,12 @@ def _offsets(results: Results) -> Iterator[tuple[float, str, Result]]:
 
 
 def _headline(title: str, axes: Axes, results: Results) -> None:
-    figures = GROUPS[title]
+    figures = [name for name in GROUPS[title] if any(getattr(result, name) for result in results.values())]
     for offset, name, result in _offsets(results):
         known = {row + offset: getattr(result, f) for row, f in enumerate(figures) if getattr(result, f)}
         whiskers(axes, list(known), list(known.values()), name)
-    rows_named(axes, list(figures.values()))
-    titled(axes, next(iter(figures)), "x")
+    rows_named(axes, [TITLES[name].lower().removesuffix(f" {FIGURES[name].kind}") for name in figures])
+    titled(axes, figures[0], "x")
     axes.set_title(title)
     axes.set_xlim(left=min(axes.get_xlim()[0], 0))
 

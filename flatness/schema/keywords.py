@@ -1,0 +1,70 @@
+"""The options as keywords of the library's and the client's functions, so that an editor and `help` show them.
+
+A type checker cannot see pydantic's fields through `**options`, so they are named again here. A test compares the two.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypedDict, TypeVar
+
+from flatness.schema.datasets import Decoding
+from flatness.schema.settings import Normalization, Options
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Number = float | str  # such as "8/255"
+Numbers = Sequence[Number] | Number
+
+
+class SharedKeywords(TypedDict, total=False):
+    split: str
+    examples: int | None
+    held_out: bool
+    norm: str
+    epsilon: Number | None
+    loss: str
+    scaling: str
+    seed: int
+    normalize: Normalization | Mapping[str, Numbers] | str | None
+    output: str | int | None
+    allow_chance: bool
+    precision: str
+    resize: int | None
+    crop: int | None
+    channels: int | None
+
+
+class MeasureKeywords(SharedKeywords, total=False):
+    measures: Sequence[str] | str
+    average_radius: Number
+    worst_radius: Number
+    preset: str
+    sweeps: int | None
+    monte_carlo_error: float | None
+    max_sweeps: int
+    epsilons: Numbers
+    average_radii: Numbers
+    worst_radii: Numbers
+
+
+class LandscapeKeywords(SharedKeywords, total=False):
+    direction: str
+    length: Number | None
+    directions: int
+    points: int | None
+    surface: bool
+
+
+def showing(settings: type[Options]) -> Callable[[Function], Function]:
+    """In a function's signature, put each option with its default in the place of `**options`."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        fields = settings.model_fields | Decoding.model_fields
+        added = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=f.default) for name, f in fields.items()
+        ]
+        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        return function
+
+    return decorate
