@@ -21,7 +21,7 @@ from benchmarks.cases import TEST_DATA, Case, heading, row, save_scripted, timed
 from benchmarks.speed import compared, protocol_on
 from examples.network import export
 from examples.train import train
-from flatness.engine.jobs.experiment import Experiment, conduct
+from flatness.engine.jobs.experiment import Experiment, run_experiment
 from flatness.engine.runner.plan import forward_operations
 from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
@@ -90,17 +90,17 @@ def peak_operations_per_second() -> float:
 
 def pass_operations_per_second(case: Case) -> float:
     def work(experiment: Experiment) -> float:
-        problem, runner = experiment.problem, experiment.problem.runner
+        objective, runner = experiment.objective, experiment.objective.runner
         model = runner.at(runner.weights)
 
         def sweep() -> None:
-            list(problem.batches(lambda rows: model.gradients(problem.images(rows), problem.goal(rows))))
+            list(objective.batches(lambda rows: model.gradients(objective.images(rows), objective.goal(rows))))
 
         # A gradient pass costs two forward passes, and the outline has two examples.
-        return forward_operations(runner.classifier.outline) * len(problem) / min(timed(sweep)[1] for _ in range(4))
+        return forward_operations(runner.classifier.outline) * len(objective) / min(timed(sweep)[1] for _ in range(4))
 
     split, settings = open_for(case.data, Settings, case.options | {"precision": "float32"})
-    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+    return run_experiment(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
 
 
 def speed(folder: Path) -> None:

@@ -13,8 +13,9 @@ from torch.nn.functional import cross_entropy
 import flatness
 from benchmarks.cases import Case, cases_of, heading, parser_with_cases, row, timed
 from benchmarks.protocol import BATCH, STEPS, Protocol, load
-from flatness.engine.jobs.experiment import Experiment, conduct
-from flatness.engine.measures.hessian import LARGEST_RESIDUAL, lanczos
+from flatness.engine.jobs.experiment import Experiment, run_experiment
+from flatness.engine.measures.hessian import LARGEST_RESIDUAL, eigenvalue_steps
+from flatness.engine.search.balls import ball_of
 from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
 
@@ -76,10 +77,11 @@ def autoattack(cases: list[Case]) -> None:
 
 def largest_eigenvalue(case: Case, residual: float) -> float:
     def work(experiment: Experiment) -> float:
-        return next(r.largest for r in lanczos(experiment.problem) if r.largest_residual <= residual * abs(r.largest))
+        steps = eigenvalue_steps(experiment.objective)
+        return next(r.largest for r in steps if r.largest_residual <= residual * abs(r.largest))
 
     split, settings = open_for(case.data, Settings, case.options)
-    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+    return run_experiment(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
 
 
 def hessian(cases: list[Case]) -> None:
@@ -134,11 +136,12 @@ def random_directions(case: Case, count: int) -> list[list[torch.Tensor]]:
     """The very ones that a landscape with the default seed takes."""
 
     def work(experiment: Experiment) -> list[list[torch.Tensor]]:
-        ball, problem = experiment.ball(0.5), experiment.problem
-        return [ball.layers.split(ball.draw(problem.seed_for("landscape", number))) for number in range(count)]
+        objective = experiment.objective
+        ball = ball_of("layer", objective.runner.weights, objective.runner.layers, 0.5)
+        return [ball.layers.split(ball.draw(objective.seed_for("landscape", number))) for number in range(count)]
 
     split, settings = open_for(case.data, Settings, case.options)
-    return conduct(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
+    return run_experiment(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)
 
 
 def main() -> None:

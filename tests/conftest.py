@@ -13,6 +13,7 @@ from tests.material import SHARED, TEST_DATA
 if os.environ.get("PYTEST_XDIST_WORKER"):  # each has one core, and so do the services that it starts
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+os.environ["FLATNESS_STRICT"] = "1"  # a fallback raises, here and in every process that a test starts
 
 
 def pytest_collection_modifyitems(items):
@@ -28,10 +29,15 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("FLATNESS_")]:
+    for name in [name for name in os.environ if name.startswith("FLATNESS_") and name != "FLATNESS_STRICT"]:
         monkeypatch.delenv(name)
     for name in ("CACHE", "DATA", "BASELINE"):
         monkeypatch.setenv(f"FLATNESS_{name}_DIR", str(tmp_path / name.lower()))
+
+
+@pytest.fixture
+def fallbacks_allowed(monkeypatch):
+    monkeypatch.delenv("FLATNESS_STRICT")
 
 
 @pytest.fixture(scope="session")

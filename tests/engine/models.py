@@ -1,5 +1,7 @@
 """A model of each family that the runner must lower, for 3×12×12 images."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -35,6 +37,18 @@ class Transformer(nn.Module):
         return self.head(self.layer(tokens + self.positions)[:, 0])
 
 
+class Recurrent(nn.Module):
+    """Reads an image row by row."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.rows, self.head = kind(36, 8, batch_first=True, bidirectional=True), nn.Linear(16, 5)
+        self.scale = torch.linspace(1, 2, 36)  # neither a parameter nor a buffer, so `to` leaves it behind
+
+    def forward(self, x):
+        return self.head(self.rows(x[:, :, ::3].transpose(1, 2).flatten(2) * self.scale)[0][:, -1])
+
+
 def head(channels):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 5))
 
@@ -42,6 +56,8 @@ def head(channels):
 FAMILIES = {
     "residual": Residual,
     "transformer": Transformer,
+    "lstm": lambda: Recurrent(nn.LSTM),
+    "gru": lambda: Recurrent(nn.GRU),
     "pre-activation": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), PreActivationBlock(8, 16, 2), head(16)),
     "perceptron": lambda: nn.Sequential(
         nn.Flatten(), nn.Linear(432, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 5)
@@ -66,3 +82,14 @@ FAMILIES = {
 def built(family):
     torch.manual_seed(0)
     return with_statistics(FAMILIES[family]())
+
+
+def in_form(model, form, folder):
+    images = torch.rand(4, 3, 12, 12)
+    with warnings.catch_warnings(action="ignore"):
+        if form == "exported":
+            torch.export.save(torch.export.export(model, (images,)), folder / "model.pt2")
+            return folder / "model.pt2"
+        if form == "traced":
+            return torch.jit.trace(model, images, check_trace=False)
+        return torch.jit.script(model) if form == "scripted" else model

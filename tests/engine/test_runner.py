@@ -1,8 +1,6 @@
 """However a model is lowered, laid out and batched, it computes what the upload computes."""
 
-import copy
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,17 +8,12 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import flatness
-from flatness.engine.graph import cuda
-from flatness.engine.jobs import experiment
-from flatness.engine.model.classifier import Classifier
-from flatness.engine.runner.engines import Compiled, Want
+from flatness.engine.runner.executors import Want
 from flatness.engine.runner.goal import Goal
-from flatness.engine.runner.plan import Plan
-from flatness.engine.runner.runner import Passes, Runner
-from flatness.engine.search.ball import WeightBall
-from flatness.schema.settings import Options
-from tests.engine.models import FAMILIES, built, head
-from tests.material import figures, labelled_by, refused, small_cnn, with_statistics
+from flatness.engine.search.balls import ball_of
+from tests.engine.models import FAMILIES, built, head, in_form
+from tests.engine.runners import ON_A_CPU, ON_A_GPU, classifier_of, runner_of
+from tests.material import labelled_by, with_statistics
 
 ANY_MODEL = {"allow_chance": True, "normalize": "none", "epsilon": 0.03, "precision": "float32"}
 
@@ -28,12 +21,11 @@ ANY_MODEL = {"allow_chance": True, "normalize": "none", "epsilon": 0.03, "precis
 def assert_same_as_autograd(model, exported, shape=(3, 12, 12), device="cpu", lanes=0):
     images, labels = torch.rand(4, *shape), torch.arange(4)
     with torch.no_grad():
-        classifier = Classifier(copy.deepcopy(exported), images.to(device), 5, Options())
-        runner = Runner(classifier, images.to(device), Plan(4, replay=device != "cpu"))
-        weights = runner.weights + WeightBall.around(runner.weights, runner.layers, 0.5).draw(0)
+        gains = ON_A_CPU if device == "cpu" else ON_A_GPU
+        runner = runner_of(classifier_of(exported, images.to(device), 5), images.to(device), gains)
+        weights = runner.weights + ball_of("layer", runner.weights, runner.layers, 0.5).draw(0)
         passes = runner.at(weights.repeat(lanes, 1), 4 // lanes) if lanes else runner.at(weights)
         found = passes.gradients(images.to(device), Goal.of(labels.to(device), 5), Want.BOTH_GRADIENTS)
-    assert isinstance(runner.engine(torch.float32, 4 // max(lanes, 1), lanes), Compiled)
     shifted = dict(zip(runner.layers.names, runner.layers.split(weights.cpu().requires_grad_()), strict=True))
     logits = torch.func.functional_call(model, shifted, images.requires_grad_())
     for_images, *for_layers = torch.autograd.grad(
@@ -47,13 +39,9 @@ def assert_same_as_autograd(model, exported, shape=(3, 12, 12), device="cpu", la
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("form", ["live", "scripted", "traced", "stacked"])
-def test_folded_and_unfolded_models_are_equal_under_the_same_nu(family, form):
+def test_folded_and_unfolded_models_are_equal_under_the_same_nu(tmp_path, family, form):
     model = built(family)
-    export = {
-        "scripted": torch.jit.script,
-        "traced": lambda m: torch.jit.trace(m, torch.rand(2, 3, 12, 12), check_trace=False),
-    }
-    assert_same_as_autograd(model, export.get(form, lambda m: m)(model), lanes=2 * (form == "stacked"))
+    assert_same_as_autograd(model, in_form(model, form, tmp_path), lanes=2 * (form == "stacked"))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -117,84 +105,6 @@ def test_a_shared_weight_is_perturbed_once(tmp_path, form):
     assert result.worst_flatness.value == pytest.approx(
         flatness.measure(model, data, **ANY_MODEL).worst_flatness.value, rel=1e-3
     )
-
-
-class Branching(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x / 255 if x.max() > 2 else x)
-
-
-class WritesThroughViews(nn.Sequential):
-    def forward(self, x):
-        copied = torch.zeros_like(x)
-        for channel in range(3):
-            copied[:, channel] = x[:, channel]
-        return super().forward(copied)
-
-
-class LeavesTorch(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) + torch.from_numpy(x.detach().numpy()[:, :, 0, 0].copy())
-
-
-def assert_close(ours, theirs):
-    for name in ("robust_loss", "average_flatness", "worst_flatness"):
-        assert getattr(ours.per_example, name) == pytest.approx(getattr(theirs.per_example, name), abs=2e-3)
-
-
-@pytest.mark.parametrize("kind", [Branching, WritesThroughViews])
-def test_what_cannot_be_lowered_runs_as_it_is_with_the_same_results(kind):
-    model, options = small_cnn(), ANY_MODEL | {"measures": "average_flatness,worst_flatness,hessian"}
-    lowered, as_is = (flatness.measure(each, labelled_by(model), **options) for each in (model, kind(*model)))
-    assert (lowered.provenance.lowered, as_is.provenance.lowered) == (True, False)
-    assert_close(as_is, lowered)
-    assert as_is.hessian.largest == pytest.approx(lowered.hessian.largest, rel=1e-3)
-
-
-def test_the_runner_notices_what_a_recording_cannot_see():
-    model = LeavesTorch(*small_cnn())
-    images, labels = labelled_by(model)
-    result = flatness.measure(model, (images, labels), measures="robust_loss", **ANY_MODEL)
-    assert not result.provenance.lowered
-    assert result.clean_loss.value == pytest.approx(cross_entropy(model(images), labels).item(), rel=1e-5)
-
-
-def replayed_on_the_cpu(work):
-    """What a CUDA graph does: the same work on the same input tensors, into the same output tensors."""
-    outputs = [output.clone() for output in work()]
-    return lambda: torch._foreach_copy_(outputs, list(work())), outputs
-
-
-@pytest.mark.parametrize("plan", [Plan(2), Plan(32, stacked_weights=10**6, replay=True)], ids=["small", "as on a GPU"])
-def test_the_plan_does_not_change_which_nu_an_example_gets(monkeypatch, plan):
-    model = small_cnn()
-    data = labelled_by(model, 70)
-    usual = flatness.measure(model, data, **ANY_MODEL)
-    monkeypatch.setattr(experiment, "plan_for", lambda *_: plan)
-    monkeypatch.setattr(cuda, "capture", replayed_on_the_cpu)
-    assert_close(flatness.measure(model, data, **ANY_MODEL), usual)
-    assert set(flatness.measure(model, data, average_radius=0, **ANY_MODEL).per_example.average_flatness) == {0}
-
-
-@pytest.mark.parametrize("fits", [4, 0])
-def test_the_batch_backs_off_when_memory_runs_out(monkeypatch, fits):
-    model, run = small_cnn(), Passes._run
-    data = labelled_by(model)
-    monkeypatch.setattr(experiment, "plan_for", lambda *_: Plan(4))
-    expected = flatness.measure(model, data, **ANY_MODEL)
-
-    def short_of_memory(self, want, *rest):
-        if self.size > fits and want > Want.LOGITS:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(self, want, *rest)
-
-    monkeypatch.setattr(experiment, "plan_for", lambda *_: replace(Plan(4), batch=16))
-    monkeypatch.setattr(Passes, "_run", short_of_memory)
-    if fits:
-        assert figures(flatness.measure(model, data, **ANY_MODEL)) == figures(expected)
-    else:
-        with refused("out_of_memory"):
-            flatness.measure(model, data, **ANY_MODEL)
 
 
 def test_a_bfloat16_search_is_scored_in_float32(network, fashion):

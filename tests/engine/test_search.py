@@ -6,6 +6,7 @@ import torch
 import flatness
 from flatness.engine.runner.runner import Passes, Runner
 from flatness.engine.search.threats import threat_of
+from flatness.schema.choices import NORMS
 from tests.material import labelled_by, small_cnn
 
 
@@ -23,7 +24,8 @@ def test_every_delta_and_every_nu_is_inside_its_ball(monkeypatch, preset, norm, 
         return run(self, want, dtype, points, *goal)
 
     def watched_at(self, weights, batch=None):
-        shifts.append(self.layers.norms(weights - self.weights) / self.layers.norms(self.weights))
+        layers = zip(self.layers.split(weights), self.layers.split(self.weights), strict=True)
+        shifts.append(torch.stack([(moved - own).norm() / own.norm() for moved, own in layers]))
         return at(self, weights, batch)
 
     monkeypatch.setattr(Passes, "_run", watched_run)
@@ -39,7 +41,7 @@ def test_every_delta_and_every_nu_is_inside_its_ball(monkeypatch, preset, norm, 
     assert lengths[~is_draw].max() == pytest.approx(0.01, rel=1e-4)
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("seed", range(10))
 def test_projection_lands_inside_and_leaves_what_is_inside(norm, seed):
     torch.manual_seed(seed)

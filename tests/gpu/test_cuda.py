@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import flatness
-from tests.engine.models import FAMILIES, built
+from flatness.engine.devices import exact_arithmetic
+from tests.engine.models import FAMILIES, built, in_form
 from tests.engine.test_runner import assert_same_as_autograd
-from tests.material import TEST_DATA, figures
+from tests.inputs.awkward import AS_CLEAN, BRANCHING, written
+from tests.material import QUICK, TEST_DATA, figures
 
 pytestmark = pytest.mark.gpu
 
@@ -14,16 +16,25 @@ OPTIONS = {"examples": 256, "epsilon": 0.1}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("lanes", [0, 2])
-def test_a_replayed_graph_computes_what_autograd_does(monkeypatch, family, lanes):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert_same_as_autograd(built(family), built(family), device="cuda", lanes=lanes)
+@pytest.mark.parametrize("form", ["live", "scripted", "traced", "exported", "stacked"])
+def test_a_replayed_graph_computes_what_autograd_does(tmp_path, family, form):
+    with exact_arithmetic(torch.device("cuda:0")), torch.enable_grad():
+        model = built(family)
+        assert_same_as_autograd(model, in_form(model, form, tmp_path), device="cuda:0", lanes=2 * (form == "stacked"))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in AS_CLEAN if kind not in BRANCHING])
+def test_a_roundabout_export_is_measured_as_on_the_cpu(tmp_path, kind):
+    model = written(AS_CLEAN[kind], tmp_path)
+    cpu, gpu = (flatness.measure(model, TEST_DATA, device=d, **QUICK) for d in ("cpu", "cuda"))
+    assert gpu.per_example.clean_loss == pytest.approx(cpu.per_example.clean_loss, abs=1e-4)
+    assert gpu.robust_loss.value == pytest.approx(cpu.robust_loss.value, rel=0.02)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_the_gpu_finds_what_the_cpu_finds(late, precision):
     cpu, gpu = (flatness.measure(late, TEST_DATA, device=d, precision=precision, **OPTIONS) for d in ("cpu", "cuda"))
-    assert gpu.provenance.lowered
+    assert {"cuda_graphs", "stacking"} <= {*gpu.provenance.gains}
     assert gpu.provenance.search_precision == precision
     assert gpu.per_example.clean_loss == pytest.approx(cpu.per_example.clean_loss, abs=1e-4)  # TF32 would miss this
     assert gpu.robust_loss.value == pytest.approx(cpu.robust_loss.value, rel=0.01)

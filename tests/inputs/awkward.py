@@ -176,14 +176,20 @@ AS_CLEAN = {
     "batch fixed at 1": traced(lambda net, x: net(x).view(1, 10), IMAGES[:1]),
     "batch fixed at 4": traced(lambda net, x: net(x.view(4, 1, 28, 28))),
     "branches": scripted(Rescaling),
+    "branches and no_grad": scripted(BranchingWithoutGradients),
     "no_grad": scripted(WithoutGradients),
     "detaches": traced(lambda net, x: net(x.detach()).detach()),
     "traced on a GPU": scripted(OnAGpu),
+    "holds constants": traced(lambda net, x: net(x * torch.ones(28) + torch.tensor([[0.0]]))),
+    "exported with constants": exported(
+        lambda: Around(lambda net, x: net(x.to("cpu", torch.float32) + torch.zeros(28) * torch.tensor([[1.0]])))
+    ),
     "exported": exported(lambda: trained(100)),
     "exported for any batch": exported(lambda: trained(100), dynamic_shapes=({0: torch.export.Dim.AUTO},)),
     "exported with an output class": with_an_output_class,
     "exported with softmax": exported(lambda: nn.Sequential(trained(100), nn.Softmax(1))),
 }
+BRANCHING = ("branches", "branches and no_grad")  # they are recorded anew for each pass, which is a fallback
 # These are slightly other models, with nearly the clean one's robust error.
 NEARLY_CLEAN = {
     "float16": scripted(lambda: trained(100).half()),
@@ -247,7 +253,6 @@ REFUSED_BY_PROBES = {
         "masked",
     ),
     "shattered gradients": (traced(lambda net, x: net(x + (x * 1e6).sin() / 1000)), "masked_gradients", "masked"),
-    "branches and no_grad": (scripted(BranchingWithoutGradients), "masked_gradients", "no_grad"),
     "quantised": (scripted(quantised), "quantised_model", "float model"),
     "flipped bits": (
         rewritten(lambda data: data[:100_000] + b"\xff" * 8 + data[100_008:]),

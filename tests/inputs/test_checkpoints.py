@@ -3,7 +3,15 @@ import torch
 from torch import nn
 
 import flatness
-from tests.inputs.awkward import AS_CLEAN, NEARLY_CLEAN, REFUSED_AT_UPLOAD, REFUSED_BY_PROBES, Around, written
+from tests.inputs.awkward import (
+    AS_CLEAN,
+    BRANCHING,
+    NEARLY_CLEAN,
+    REFUSED_AT_UPLOAD,
+    REFUSED_BY_PROBES,
+    Around,
+    written,
+)
 from tests.material import QUICK, TEST_DATA, labelled_by, refused
 
 REFUSED = REFUSED_BY_PROBES | REFUSED_AT_UPLOAD
@@ -29,7 +37,9 @@ def assert_as_clean(result, clean):
 
 
 @pytest.mark.parametrize("kind", AS_CLEAN)
-def test_a_roundabout_export_gives_the_clean_figures(tmp_path, clean, kind):
+def test_a_roundabout_export_gives_the_clean_figures(request, tmp_path, clean, kind):
+    if kind in BRANCHING:
+        request.getfixturevalue("fallbacks_allowed")
     assert_as_clean(flatness.measure(written(AS_CLEAN[kind], tmp_path), TEST_DATA, **QUICK), clean)
 
 
@@ -42,6 +52,7 @@ def test_a_model_that_hides_its_gradients_is_still_broken(tmp_path, clean_loss, 
 
 
 @pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.usefixtures("fallbacks_allowed")
 def test_a_wrong_export_is_refused_with_its_cause(tmp_path, kind):
     write, code, words = REFUSED[kind]
     with refused(code, words):

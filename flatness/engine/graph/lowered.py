@@ -1,4 +1,7 @@
-"""A recorded model as a differentiable function of its weights and images, with its normalisation folded."""
+"""A recorded model as a differentiable function of its weights and images, with its normalisation folded.
+
+Every executor gets its arithmetic from here: the type of the products, and the way through steps.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +13,10 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from flatness.engine.graph.recording import aten
+from flatness.engine.graph.steps import is_step, own_line, stepped, straight_through
 
 PRODUCTS = (aten.convolution.default, aten.mm.default, aten.addmm.default, aten.bmm.default)
 BATCH_NORMS = (aten.native_batch_norm.default, aten._native_batch_norm_legit_no_training.default)
-# Their true gradient is zero almost everywhere, which would blind the search.
-STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.sgn)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Lowered:
         values: dict[Any, Any] = dict(zip(self.graph.find_nodes(op="placeholder"), (images, *layers), strict=True))
         for node in self.graph.nodes:
             if node.op == "get_attr":
-                values[node] = node.meta["constant"].detach()
+                values[node] = node.meta["constant"]
             elif node.op == "call_function" and not _is_folded(node):
                 values[node] = self._evaluate(node, values)
         logits: Tensor = values[self.graph.output_node().args[0]]
@@ -43,7 +45,9 @@ class Lowered:
         if operator in PRODUCTS:
             return self._product(operator, args, kwargs)
         if is_step(node):
-            return _straight_through(operator, args, kwargs)
+            return stepped(operator, args, kwargs)
+        if line := own_line(node):
+            return straight_through(operator(*args), values[line])
         if (
             operator is aten.select.int
             and args[1] % args[0].ndim == 0
@@ -104,27 +108,6 @@ def _laid_out(node: Node, args: Any) -> Any:
         # A mean or std per colour would make the innermost loop three numbers long.
         return features, args[1].expand(1, *features.shape[1:]).contiguous(memory_format=torch.channels_last)
     return args
-
-
-def is_step(node: Node) -> bool:
-    """Whether `node` rounds its input, by an operator for that or by a cast to integers and back."""
-    source = node.args[0] if node.args else None
-    if not (isinstance(source, Node) and "like" in source.meta and source.meta["like"].is_floating_point()):
-        return False
-    if node.target is aten._to_copy.default:
-        integral = not node.meta["like"].is_floating_point() and node.meta["like"].dtype != torch.bool
-        return integral and all("like" in user.meta and user.meta["like"].is_floating_point() for user in node.users)
-    return getattr(node.target, "overloadpacket", None) in (*STEPS, aten.floor_divide) or bool(
-        node.kwargs.get("rounding_mode")
-    )
-
-
-def _straight_through(operator: Any, args: Any, kwargs: Any) -> Tensor:
-    """The value of a step function, with the gradient of the line that it follows."""
-    divides = operator.overloadpacket in (aten.floor_divide, aten.div)
-    line: Tensor = args[0] / args[1] if divides else args[0]
-    stepped: Tensor = operator(args[0].detach(), *args[1:], **kwargs)
-    return stepped.to(line.dtype) + (line - line.detach())
 
 
 def _is_fixed_batch_norm(node: Node) -> bool:

@@ -1,18 +1,28 @@
 """A recorded graph as two functions: one for each new set of weights, and one for each batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
 
-from flatness.engine.graph.native import native_function
 from flatness.engine.graph.recording import aten, descendants
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+def generated(graph: Graph) -> Function:
+    """`graph` as plain Python, which any torch can run."""
+    constants = {}
+    for node in graph.find_nodes(op="get_attr"):
+        node.target, constants[node.name] = node.name, node.meta["constant"].detach()
+    return GraphModule(constants, graph).forward
 
 
 class Program:
     """The first `outputs` results of a `graph` whose first input is the weights."""
 
-    def __init__(self, graph: Graph, outputs: int, batch_inputs: int) -> None:
+    def __init__(self, graph: Graph, outputs: int, batch_inputs: int, as_function: Callable[[Graph], Function]) -> None:
         weights, *batch = graph.find_nodes(op="placeholder")
         results: Any = graph.output_node().args[0]
         needed = _ancestors(results[:outputs])
@@ -21,8 +31,8 @@ class Program:
         each = [node for node in graph.nodes if node in needed and node in per_batch and node not in batch]
         used = {source for node in each for source in node.all_input_nodes} | {*results[:outputs]}
         handed_over = [node for node in (weights, *once) if node in used]
-        self.prepare = native_function(_subgraph([weights], once, handed_over))
-        self.run = native_function(_subgraph([*handed_over, *batch[:batch_inputs]], each, results[:outputs]))
+        self.prepare = as_function(_subgraph([weights], once, handed_over))
+        self.run = as_function(_subgraph([*handed_over, *batch[:batch_inputs]], each, results[:outputs]))
 
 
 def _ancestors(results: Sequence[Node]) -> set[Node]:

@@ -6,6 +6,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from flatness.engine.graph.contents import Contents, Place, constant, like, storage_size
 
 aten = torch.ops.aten
 
@@ -47,13 +50,19 @@ class Interceptor(TorchDispatchMode):
 
 @dataclass(frozen=True)
 class Recording:
-    """A graph without mutation. Each node's `meta["like"]` is an empty twin of its value, with shape and strides.
+    """A graph without mutation. Each node's `meta["like"]` is an empty twin of its value, with shape and strides,
+    and `meta["with_gradient"]` says which of its arguments had a gradient in the function itself.
 
     Whatever depends on no input is a `get_attr` node, with its tensor in `meta["constant"]`.
     """
 
     graph: Graph
-    faithful: bool  # False if other inputs might run other operators, or if a write through a view was missed
+    obstacle: str | None  # why it may hold only for the very inputs that it was recorded with
+
+    def reusable(self) -> Graph:
+        if self.obstacle:
+            raise NotImplementedError(self.obstacle)
+        return self.graph
 
 
 def record(function: Callable[..., Any], *inputs: Tensor) -> Recording:
@@ -63,7 +72,7 @@ def record(function: Callable[..., Any], *inputs: Tensor) -> Recording:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes_of(outputs))
     remove_unused(recorder.graph)
-    return Recording(recorder.graph, recorder.faithful)
+    return Recording(recorder.graph, recorder.obstacle)
 
 
 def remove_unused(graph: Graph) -> None:
@@ -84,34 +93,39 @@ def descendants(*sources: Node) -> set[Node]:
 class _Recorder(Interceptor):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.graph, self.faithful = Graph(), True
+        self.graph = Graph()
+        self.obstacle: str | None = None
         # By `id`. Holding the tensor keeps its id, and its storage's address, from being used again.
-        self._bound: dict[int, tuple[Tensor, Node, int]] = {}
-        self._writes: dict[int, int] = {}  # by storage
+        self._bound: dict[int, tuple[Tensor, Node, int]] = {}  # with the writes that its node has seen
         self._constants: dict[int, tuple[Tensor, Node]] = {}
+        self._contents: dict[int, Contents] = {}  # by storage, of those that depend on an input
         for number, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input_{number}"))
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op is aten._convolution.default:  # what tracing writes: the same, with the flags of that day for cuDNN
-            op, args = aten.convolution.default, args[:9]
-        tensors: list[Tensor] = []
-        map_aggregate((args, kwargs), lambda value: tensors.append(value) if isinstance(value, Tensor) else None)
-        varies = any(id(tensor) in self._bound or _storage(tensor) in self._writes for tensor in tensors)
-        in_place = op._schema.is_mutable and op not in COPIES
+        kwargs, tensors = kwargs or {}, tensors_in(args, kwargs)
+        varies = any(id(tensor) in self._bound or _storage(tensor) in self._contents for tensor in tensors)
+        in_place = op._schema.is_mutable and op._schema.name.endswith("_") and op not in COPIES
+        writes = in_place and Tag.inplace_view not in op.tags
         arguments = self.nodes_of((args, kwargs)) if varies else None
         if in_place:
             self._keep_constants(tensors[0])
+        if varies and writes and _storage(tensors[0]) not in self._contents:
+            whole = tensors[0].detach().as_strided([storage_size(tensors[0])], [1], 0)
+            self._contents[_storage(whole)] = Contents([(Place.of(whole), constant(self.graph, whole.clone()))])
         result = self.run(op, args, kwargs)
         if arguments is None:
             return result
-        if Tag.data_dependent_output in op.tags or _shape_depends_on_values(op, tensors):
-            self.faithful = False
-        if in_place and Tag.inplace_view not in op.tags:
-            self._writes[_storage(tensors[0])] = self._writes.get(_storage(tensors[0]), 0) + 1
-        target = self._out_of_place(op) if in_place else ANY_LAYOUT.get(op, op)
-        self._bind(result, arguments[0][0] if op in COPIES else self.graph.call_function(target, *arguments))
+        if _needs_the_host(op, tensors, result):
+            self.obstacle = f"The model's operators depend on its input, through {op}"
+        if in_place:
+            node = self._out_of_place(op, *arguments)
+        else:
+            node = arguments[0][0] if op in COPIES else self.graph.call_function(ANY_LAYOUT.get(op, op), *arguments)
+        node.meta.setdefault("with_gradient", [getattr(value, "requires_grad", False) for value in args])
+        if writes:
+            self._contents[_storage(tensors[0])].writes.append((Place.of(tensors[0]), node))
+        self._bind(tensors[0] if writes else result, node)
         return result
 
     def nodes_of(self, values: Any) -> Any:
@@ -119,18 +133,19 @@ class _Recorder(Interceptor):
 
     def _node(self, tensor: Tensor) -> Node:
         _, node, writes_seen = self._bound.get(id(tensor), (None, None, 0))
-        if writes_seen != self._writes.get(_storage(tensor), 0):
-            self.faithful = False
+        contents = self._contents.get(_storage(tensor))
+        if contents and writes_seen < len(contents.writes):
+            self._bind(tensor, contents.read(tensor) if not node or contents.has_changed(tensor, writes_seen) else node)
+            return self._bound[id(tensor)][1]
         if node is None and id(tensor) not in self._constants:
-            constant = self.graph.get_attr(f"constant_{len(self.graph.nodes)}")
-            constant.meta.update(constant=tensor, like=_like(tensor))
-            self._constants[id(tensor)] = tensor, constant
+            self._constants[id(tensor)] = tensor, constant(self.graph, tensor)
         return node or self._constants[id(tensor)][1]
 
     def _bind(self, value: Any, node: Node) -> None:
         if isinstance(value, Tensor):
-            node.meta["like"] = _like(value)
-            self._bound[id(value)] = value, node, self._writes.get(_storage(value), 0)
+            node.meta["like"] = like(value)
+            contents = self._contents.setdefault(_storage(value), Contents([(Place.of(value), node)]))
+            self._bound[id(value)] = value, node, len(contents.writes)
         elif isinstance(value, tuple | list):
             for position, item in enumerate(value):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, position)))
@@ -141,22 +156,43 @@ class _Recorder(Interceptor):
                 node.meta["constant"] = tensor.clone()
                 del self._constants[key]
 
-    def _out_of_place(self, op: OpOverload) -> OpOverload:
-        name = op._schema.name.removeprefix("aten::")
-        twin = getattr(getattr(aten, name.removesuffix("_"), None), op._overloadname, op)
-        self.faithful &= twin is not op
-        return twin
+    def _out_of_place(self, op: OpOverload, args: Any, kwargs: Any) -> Node:
+        if op is aten.copy_.default:  # its twin has no gradient
+            target, source = args[0].meta["like"], args[1]
+            spread = self.graph.call_function(aten.expand.default, (source, list(target.shape)))
+            spread.meta["like"] = source.meta["like"].expand(target.shape)
+            return self.graph.call_function(aten._to_copy.default, (spread,), {"dtype": target.dtype})
+        if twin := _twin(op):
+            return self.graph.call_function(twin, args, kwargs)
+        self.obstacle = f"The model overwrites a tensor with {op}"
+        return self.graph.call_function(op, (self.graph.call_function(aten.clone.default, args[:1]), *args[1:]), kwargs)
+
+
+@cache
+def _twin(in_place: OpOverload) -> OpOverload | None:
+    def takes(op: OpOverload) -> list[Any]:
+        return [(argument.name, argument.type) for argument in op._schema.arguments]
+
+    packet = getattr(aten, in_place._schema.name.removeprefix("aten::").removesuffix("_"), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((op for op in overloads if takes(op) == takes(in_place)), None)
+
+
+def tensors_in(*values: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_aggregate(values, lambda value: found.append(value) if isinstance(value, Tensor) else None)
+    return found
 
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
 
 
-def _like(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _shape_depends_on_values(op: OpOverload, tensors: list[Tensor]) -> bool:
-    if op is aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
-    return Tag.dynamic_output_shape in op.tags
+def _needs_the_host(op: OpOverload, tensors: list[Tensor], result: Any) -> bool:
+    """Whether values decide a number, a shape or a branch in Python, or are copied off their device."""
+    if op in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default):
+        is_masked = any(index.dtype in (torch.bool, torch.uint8) for index in tensors[1:])
+        return is_masked and (op is aten.index.Tensor or not tensors[0].is_cpu)
+    if op is aten._to_copy.default:
+        return bool(result.device != tensors[0].device)
+    return Tag.data_dependent_output in op.tags or Tag.dynamic_output_shape in op.tags

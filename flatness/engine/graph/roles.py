@@ -58,7 +58,7 @@ def constant_weights(graph: Graph) -> int:
     """How many numbers the graph multiplies features by that are not among its inputs."""
     products = [node for node in graph.nodes if node.target in PRODUCTS]
     sources = {source for node in products for source in node.all_input_nodes if source.op == "get_attr"}
-    return sum(source.meta["like"].numel() for source in sources)
+    return sum(source.meta["like"].numel() for source in sources if not source.meta["constant"].grad_fn)
 
 
 def uses_batch_statistics(graph: Graph) -> bool:

@@ -3,7 +3,7 @@
 import gc
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,18 +12,20 @@ import numpy as np
 import torch
 
 import flatness
-from flatness.engine.devices import chosen_device, exact_arithmetic
+from flatness.engine.devices import Device, chosen_device, exact_arithmetic
 from flatness.engine.jobs.tracking import Tracker
+from flatness.engine.measures.robust_loss import robust_loss
+from flatness.engine.model.calling import find_call
 from flatness.engine.model.classifier import Classifier
 from flatness.engine.model.loading import Model, load
 from flatness.engine.probes.accuracy import check_accuracy
-from flatness.engine.probes.behaviour import check_behaviour, require_finite
+from flatness.engine.probes.behaviour import check_behaviour
 from flatness.engine.probes.masking import GradientHealth, check_gradients
-from flatness.engine.runner.engines import Want
+from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import plan_for
 from flatness.engine.runner.runner import Runner
-from flatness.engine.search.ball import WeightBall
-from flatness.engine.search.problem import Problem, as_images, as_pixels
+from flatness.engine.search.losses import loss_of
+from flatness.engine.search.objective import Objective, as_images, as_pixels
 from flatness.engine.search.reference import Reference
 from flatness.engine.search.threats import threat_of
 from flatness.errors import FlatnessError, is_out_of_memory, last_line, out_of_memory
@@ -31,7 +33,7 @@ from flatness.inputs.datasets.split import Sample, Split
 from flatness.machine import keep_freed_memory
 from flatness.presets import ReferenceSchedule
 from flatness.revision import engine_revision
-from flatness.schema.results import Cost, Evidence, OnProgress, Provenance
+from flatness.schema.results import Cost, Evidence, Gain, OnProgress, Provenance
 from flatness.schema.settings import ResolvedOptions
 
 Value = TypeVar("Value")
@@ -39,24 +41,20 @@ Value = TypeVar("Value")
 
 @dataclass
 class Experiment:
-    problem: Problem
+    objective: Objective
     sample: Sample
     tracker: Tracker
     model_sha256: str
     started: float
-
-    def ball(self, radius: float) -> WeightBall:
-        return WeightBall.around(self.problem.runner.weights, self.problem.runner.layers, radius)
+    fallbacks: list[str]  # before the runner's own
 
     def robust_loss(self, schedule: ReferenceSchedule) -> tuple[Reference, Evidence]:
         with self.tracker.stage("robust loss", schedule.passes):
-            reference = Reference(self.problem)
-            require_finite(reference.clean_logits)
-            reference.search(schedule)
+            reference = robust_loss(self.objective, schedule)
             return reference, self._evidence(reference, check_gradients(reference))
 
     def provenance(self) -> Provenance:
-        runner = self.problem.runner
+        runner = self.objective.runner
         device = runner.weights.device
         return Provenance(
             model_sha256=self.model_sha256,
@@ -68,12 +66,14 @@ class Experiment:
             },
             device=f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device),
             search_precision=str(runner.plan.search_type).removeprefix("torch."),
-            lowered=runner.lowered,
+            lowered=runner.compiler.is_lowered,
+            gains=sorted(runner.plan.gains),
+            fallbacks=[*self.fallbacks, *sorted(runner.compiler.fallbacks)],
             engine=engine_revision(),
         )
 
     def cost(self) -> Cost:
-        passes, examples = self.problem.runner.passes, len(self.problem)
+        passes, examples = self.objective.runner.passes, len(self.objective)
         return Cost(
             gradient_passes_per_example=round((passes.total() - passes[Want.LOGITS]) / examples, 2),
             forward_passes_per_example=round(passes[Want.LOGITS] / examples, 2),
@@ -81,7 +81,7 @@ class Experiment:
         )
 
     def _evidence(self, reference: Reference, health: GradientHealth) -> Evidence:
-        classifier = self.problem.runner.classifier
+        classifier = self.objective.runner.classifier
         return Evidence(
             late_rise=reference.late_rise,
             **health._asdict(),
@@ -91,23 +91,26 @@ class Experiment:
         )
 
 
-def conduct(
+def run_experiment(
     work: Callable[[Experiment], Value],
     model: Model,
     split: Split,
     options: ResolvedOptions,
     *,
     moves_weights: bool,
-    device: str | torch.device | None,
+    device: Device,
     on_progress: OnProgress | None,
+    without: Collection[Gain] = (),
 ) -> Value:
-    """Do `work` on a model that has passed the probes. `options` must be resolved."""
-    started, device, sample = time.monotonic(), chosen_device(device)[0], split.sample(options)
+    """Do `work` on a model that has passed the probes."""
+    started, (device, passed_over), sample = time.monotonic(), chosen_device(device), split.sample(options)
+    fallbacks = [passed_over] if passed_over else []
     keep_freed_memory()
     with exact_arithmetic(device), _named_failures():
-        module, sha256 = load(model, device)
+        loaded = load(model, device)
         pixels, labels = as_pixels(sample.images, device), torch.from_numpy(sample.labels).to(device)
-        classifier = Classifier(module, as_images(pixels[:4]), sample.classes, options)
+        call = find_call(loaded.module, as_images(pixels[:4]), sample.classes, options)
+        classifier = Classifier(loaded, call, as_images(pixels[:2]))
         # A model that scales an image by its contrast divides by zero on a blank one, and oneDNN's ReLU hides NaN.
         blankest = int(np.ptp(sample.images, axis=(1, 2, 3)).argmin())
         check_behaviour(classifier, as_images(torch.cat([pixels[:3], pixels[blankest][None]])))
@@ -118,21 +121,27 @@ def conduct(
                 "or tracing a function, so they cannot be perturbed. Export the module itself, without freezing, "
                 "or ask for the measure `robust_loss` alone.",
             )
-        plan = plan_for(classifier.outline, 2, device, len(labels), options.precision)
-        threat = threat_of(options.norm, options.epsilon or 0)
+        plan = plan_for(classifier.outline, 2, device, len(labels), options.precision).without(without)
+        loss, threat = loss_of(options.loss), threat_of(options.norm, options.epsilon)
         while True:
             try:
-                runner, tracker = Runner(classifier, as_images(pixels[:16]), plan), Tracker(len(labels), on_progress)
+                runner, tracker = (
+                    Runner(classifier, loss, as_images(pixels[:16]), plan),
+                    Tracker(len(labels), on_progress),
+                )
                 runner.on_pass = tracker.count
                 with runner.running():
                     check_accuracy(runner, split, options)
-                    problem = Problem(runner, pixels, labels, threat, options.seed)
-                    return work(Experiment(problem, sample, tracker, sha256, started))
+                    objective = Objective(runner, pixels, labels, threat, options.seed)
+                    return work(Experiment(objective, sample, tracker, loaded.sha256, started, fallbacks))
             except RuntimeError as error:
-                if not is_out_of_memory(error) or plan.batch == 1:
+                if not is_out_of_memory(error) or plan.largest_batch == 1:
                     raise
             # No draw depends on the batch, so starting again with half of it measures the same thing.
-            plan, runner, problem = plan.halved(), None, None  # type: ignore[assignment]
+            plan, runner, objective = plan.halved(), None, None  # type: ignore[assignment]
+            fallbacks.append(
+                f"Memory ran out, so the job began again with at most {plan.largest_batch} examples a pass."
+            )
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -142,7 +151,7 @@ def _named_failures() -> Iterator[None]:
     """A model that passed the probes may still raise on some batch, or under some ν."""
     try:
         yield
-    except (RuntimeError, MemoryError, torch.jit.Error) as error:
+    except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise out_of_memory() from error
         raise FlatnessError(

@@ -16,10 +16,10 @@ LONGEST_SIDE = 224
 
 def pictures(reference: Reference, sample: Sample) -> list[Picture]:
     """The examples whose loss the attack raised most, among those that it turned from right to wrong if any."""
-    turned = (reference.predictions != reference.problem.labels) & ~reference.clean_fooled
+    turned = (reference.predictions != reference.objective.labels) & ~reference.clean_fooled
     order = (reference.margins - reference.clean_margins).argsort(descending=True, stable=True)
     rows = order[(~turned[order]).int().argsort(stable=True)][:COUNT]
-    clean, attacked = reference.problem.images(rows), reference.points[rows]
+    clean, attacked = reference.objective.images(rows), reference.points[rows]
     predictions = reference.predictions[rows].tolist()
     return [
         Picture(

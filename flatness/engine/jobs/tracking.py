@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flatness.engine.runner.engines import Want
+from flatness.engine.runner.executors import Want
 from flatness.schema.results import OnProgress, Progress
 
 COST = {Want.LOGITS: 0.5, Want.INPUT_GRADIENT: 1.0, Want.BOTH_GRADIENTS: 1.5}
@@ -34,6 +34,10 @@ class Tracker:
         """The present stage now looks like taking `passes` in all."""
         self._planned += passes - self._expected
         self._expected = passes
+
+    def expect_later(self, passes: float) -> None:
+        """The stages that have not begun now look like taking `passes`."""
+        self._planned = self._finished + passes
 
     def count(self, want: Want, examples: int) -> None:
         self._done += COST[want] * examples / self._examples

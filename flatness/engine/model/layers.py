@@ -23,12 +23,3 @@ class Layers:
         """Views of `vector`, each in its layer's shape."""
         parts = vector.split(self.sizes) if self.sizes else ()
         return [part.view(shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def norms(self, vector: Tensor) -> Tensor:
-        return torch.stack(torch._foreach_norm(vector.split(self.sizes)))
-
-    def scaled(self, vector: Tensor, factors: Tensor) -> Tensor:
-        """`vector`, with each layer multiplied by its own factor."""
-        result = vector.clone()
-        torch._foreach_mul_(result.split(self.sizes), factors.unbind())
-        return result

@@ -7,11 +7,15 @@ import os
 import re
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
 
+from flatness.engine.model import torchscript
 from flatness.errors import FlatnessError, forbidden_operation, is_out_of_memory, last_line
 from flatness.inputs.archives import file_sha256, open_zip
 from flatness.inputs.checkpoints import checkpoint_format
@@ -19,15 +23,21 @@ from flatness.inputs.checkpoints import checkpoint_format
 Model = str | os.PathLike[str] | nn.Module
 
 
-def load(model: Model, device: torch.device) -> tuple[nn.Module, str]:
-    """The module, and the SHA-256 of its file (of its tensors, for a live module)."""
+class Loaded(NamedTuple):
+    module: nn.Module
+    sha256: str  # of its file, or of a live module's tensors
+    parameters: dict[str, list[Tensor]]  # by layer: several where a file gives tied weights as views of one storage
+    adjustments: list[str]
+
+
+def load(model: Model, device: torch.device) -> Loaded:
     with warnings.catch_warnings(action="ignore"):
         if isinstance(model, nn.Module):
             module = _copied(model)
             _refuse_quantised(module)
             sha256 = _hash_of_tensors(module)
         elif isinstance(model, str | os.PathLike):
-            module = _read(Path(model), device)
+            module = _read(Path(model))
             _refuse_quantised(module)
             sha256 = file_sha256(Path(model))
         else:
@@ -38,13 +48,50 @@ def load(model: Model, device: torch.device) -> tuple[nn.Module, str]:
         # Not `eval()`: exported modules refuse it, frozen ones lack the flag, and a user's class may override it.
         if hasattr(part, "training"):
             part.training = False
-        if isinstance(part, torch.jit.ScriptModule):
+        if torchscript.is_script(part):
+            torchscript.retarget(part, device)
+        elif isinstance(part, GraphModule):
             _retarget(part, device)
     _refuse_non_finite(module)
-    return module, sha256
+    tied = _tied_names(module)
+    converts = any(each.is_floating_point() and each.dtype != torch.float32 for each in module.parameters())
+    _move(module, device)
+    by_name: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    parameters = {names[0]: [*{id(by_name[name]): by_name[name] for name in names}.values()] for names in tied}
+    return Loaded(module, sha256, parameters, ["The weights were converted to float32."] * converts)
 
 
-def _read(path: Path, device: torch.device) -> nn.Module:
+def _move(module: nn.Module, device: torch.device) -> None:
+    """As `module.to(device, torch.float32)`, but plain attributes come too, and a script can go to any device."""
+    for part in module.modules():
+        for name, tensor in (*part._parameters.items(), *part._buffers.items(), *vars(part).items()):
+            if not isinstance(tensor, Tensor):
+                continue
+            moved = tensor.detach().to(device, torch.float32 if tensor.is_floating_point() else None)
+            if torch._has_compatible_shallow_copy_type(tensor, moved):
+                tensor.data = moved  # a recurrent layer holds its weights in a list too
+            else:
+                setattr(part, name, nn.Parameter(moved) if name in part._parameters else moved)
+
+
+def _tied_names(module: nn.Module) -> list[list[str]]:
+    """The names of each layer's weights. Moving a module may part them."""
+    groups: dict[object, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if parameter.is_floating_point() and parameter.numel():
+            groups.setdefault((parameter.data_ptr(), parameter.shape), []).append(name)
+    return list(groups.values())
+
+
+def _retarget(exported: GraphModule, device: torch.device) -> None:
+    """An export writes the device of that day into its graph."""
+    for node in exported.graph.nodes:
+        arguments = (node.args, node.kwargs)
+        node.args, node.kwargs = map_aggregate(arguments, lambda a: device if isinstance(a, torch.device) else a)
+    exported.recompile()
+
+
+def _read(path: Path) -> nn.Module:
     kind = checkpoint_format(path)
     try:
         with open_zip(path) as archive:
@@ -58,12 +105,9 @@ def _read(path: Path, device: torch.device) -> nn.Module:
                     _stand_in_for_output_classes(archive.read(name).decode())
         with path.open("rb") as file:
             if kind == "torchscript":
-                module: nn.Module = torch.jit.load(file, map_location="cpu")
-                return module
-            from torch.export.passes import move_to_device_pass
-
+                return torchscript.load(file)
             logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback before it raises
-            return move_to_device_pass(torch.export.load(file), device).module()
+            return torch.export.load(file).module()
     except Exception as error:  # loading runs the checkpoint's own code, which may raise anything
         if is_out_of_memory(error) or isinstance(error, FlatnessError):
             raise
@@ -109,17 +153,9 @@ def _hash_of_tensors(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _retarget(part: torch.jit.ScriptModule, device: torch.device) -> None:
-    """Tracing writes the device of that day into the code."""
-    for method in part._c._method_names():
-        for node in part._c._get_method(method).graph.findAllNodes("prim::Constant"):
-            if node.output().type().kind() == "DeviceObjType":
-                node.s_("value", str(device))
-
-
 def _refuse_quantised(module: nn.Module) -> None:
-    if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward"):
-        code = str(module.inlined_graph)
+    if torchscript.is_script(module):
+        code = torchscript.code_of(module)
     else:
         code = getattr(module, "code", "") + " ".join(type(part).__module__ for part in module.modules())
     if any(mark in code for mark in ("quantized::", "::quantize_per", "quantized_decomposed", "ao.nn.quantized")):

@@ -1,4 +1,7 @@
-"""Undo, while a model runs, two habits of export that would falsify its loss: other float types, and a softmax."""
+"""Undo, while a model runs, what its export has fixed: float types, a device, flags for cuDNN, and a final softmax.
+
+This lies below every recording and every call of the model, so it holds for each executor alike.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from flatness.engine.graph.recording import Interceptor, aten
+from flatness.engine.graph.recording import Interceptor, aten, tensors_in
 
 OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 SQUASHES = {aten._softmax: False, aten.sigmoid: False, aten._log_softmax: True}  # is it a log?
@@ -23,8 +26,9 @@ class Squashed(NamedTuple):
 
 
 class Mending(Interceptor):
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device = device
         self._squashed: dict[int, Squashed] = {}
 
     def logits_behind(self, scores: Tensor) -> Tensor:
@@ -33,7 +37,11 @@ class Mending(Interceptor):
         return known.logits.reshape(scores.shape) if known else scores
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_aggregate((args, kwargs or {}), _in_float32)
+        if op is aten._convolution.default:  # what tracing writes: the same, but with TF32 allowed whatever is set now
+            op, args = aten.convolution.default, args[:9]
+        args, kwargs = self._placed(*map_aggregate((args, kwargs or {}), _in_float32))
+        if op is aten.mkldnn_rnn_layer.default:
+            return _lstm_layer(*args)
         kind, source = op.overloadpacket, args[0] if args else None
         known = self._squashed.pop(id(source), None) if op._schema.is_mutable else self._squashed.get(id(source))
         result = self.run(op, args, kwargs)
@@ -45,6 +53,30 @@ class Mending(Interceptor):
             is_log = kind is aten.log or (known.is_log and kind is not aten.exp)
             self._squashed[id(result)] = Squashed(result, known.logits, is_log)
         return result
+
+    def _placed(self, args: Any, kwargs: Any) -> Any:
+        """`Module.to` leaves constants and plain attributes behind, and code may name a device.
+
+        New tensors are made on the model's device, and any that meets one from there joins it. Only arithmetic
+        among tensors on the CPU stays there, as that of shapes must.
+        """
+        tensors, named = tensors_in(args, kwargs), kwargs.get("device")
+        if named is not None and not (tensors and named.type == "cpu"):
+            kwargs = {**kwargs, "device": self._device}
+        if all(tensor.is_cpu for tensor in tensors) or all(tensor.device == self._device for tensor in tensors):
+            return args, kwargs
+        return map_aggregate((args, kwargs), lambda value: value.to(self._device) if torch.is_tensor(value) else value)
+
+
+def _lstm_layer(sequence: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """In plain operators. oneDNN's own has a gradient only inside the call that autograd saw."""
+    for_input, for_state, input_bias, state_bias, state, cell, is_reversed, *_, has_biases, _, _, _ = args
+    inputs, states = sequence @ for_input.T + (input_bias + state_bias if has_biases else 0), []
+    for step in inputs.unbind()[:: -1 if is_reversed else 1]:
+        admit, forget, candidate, emit = torch.addmm(step, state, for_state.T).chunk(4, 1)
+        cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+        states.append(state := emit.sigmoid() * cell.tanh())
+    return torch.stack(states[:: -1 if is_reversed else 1]), state, cell, sequence.new_empty(0, dtype=torch.uint8)
 
 
 def _keeps_meaning(kind: Any, args: Any, is_log: bool) -> bool:

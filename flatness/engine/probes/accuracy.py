@@ -7,9 +7,9 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from flatness.engine.model.classifier import normalization_tensors
+from flatness.engine.model.calling import normalization_tensors
 from flatness.engine.runner.runner import Runner
-from flatness.engine.search.problem import as_images, as_pixels
+from flatness.engine.search.objective import as_images, as_pixels
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.split import Split
 from flatness.schema.settings import NORMALIZATIONS, Normalization, Options
@@ -63,12 +63,12 @@ def check_accuracy(runner: Runner, split: Split, options: Options) -> None:
 
 
 def _alternatives(images: Tensor, options: Options) -> Iterator[Alternative]:
-    given_mean, given_std = normalization_tensors(options, images)
+    given_mean, given_std = normalization_tensors(options.normalize, images)
     if options.normalize == NORMALIZATIONS["none"]:
         return  # the request says that the images are right as they are
 
     def instead(normalization: Normalization, advice: str) -> Alternative:
-        mean, std = normalization_tensors(Options(normalize=normalization), images)
+        mean, std = normalization_tensors(normalization, images)
         return Alternative(
             "wrong_normalization" if options.normalize else "missing_normalization",
             advice,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from flatness.engine.search.problem import joined
+from flatness.engine.search.objective import joined
 from flatness.engine.search.reference import Reference
 from flatness.errors import FlatnessError
 
@@ -18,11 +18,11 @@ class GradientHealth(NamedTuple):
 
 def check_gradients(reference: Reference) -> GradientHealth:
     """Push patches from where the gradient search ended. If it worked, they find next to nothing more."""
-    problem = reference.problem
-    rows = problem.rows[: min(max(len(problem) // 16, 4), 32)]
-    starts = problem.batches(
-        lambda rows: reference.model.gradients(problem.images(rows), problem.goal(rows))[1:],
-        problem.rows[: 4 * len(rows)],
+    objective = reference.objective
+    rows = objective.rows[: min(max(len(objective) // 16, 4), 32)]
+    starts = objective.batches(
+        lambda rows: reference.model.gradients(objective.images(rows), objective.goal(rows))[1:],
+        objective.rows[: 4 * len(rows)],
     )
     gradients = joined(starts)[0].flatten(1)
     is_blind = (gradients.nan_to_num(0, 0, 0) == 0).all(1)

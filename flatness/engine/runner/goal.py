@@ -1,17 +1,17 @@
 """What a gradient pass climbs."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+LEAST_RATE = 1e-6  # so that the gradient of a confident example does not underflow
+
 
 class Goal(NamedTuple):
-    """For each example, the margin of its rivals over its own class: logsumexp(rivals' logits) − own logit.
-
-    With every other class as a rival, cross-entropy is the softplus of that margin. The two rise together, but the
-    margin's gradient does not underflow on a confident example.
-    """
+    """Each example's own class, and the rivals that should overtake it."""
 
     own: Tensor  # one-hot
     rivals: Tensor  # 0 for a rival, else -inf
@@ -21,16 +21,37 @@ class Goal(NamedTuple):
         """Against `targets`. Where a target is the label itself, or none is given, every other class is a rival."""
         every = torch.arange(classes, device=labels.device)
         own = every == labels[:, None]
-        aimed = own if targets is None else every == targets[:, None]
-        is_rival = aimed.where(~(aimed & own).any(1, keepdim=True), ~own)
+        is_rival = ~own
+        if targets is not None:
+            is_rival &= (every == targets[:, None]) | (targets == labels)[:, None]
         return cls(own.float(), is_rival.float().log())
-
-    def slope(self, logits: Tensor) -> Tensor:
-        """The gradient at the logits. It has cross-entropy's size, since one ν weighs all examples against another."""
-        size = (self.own * (1 - logits.softmax(1)).clamp_min(1e-6)).sum(1, keepdim=True)
-        return ((logits + self.rivals).softmax(1) - self.own) * size
 
     def padded(self, size: int) -> "Goal":
         """With rows that have no class of their own, and so no gradient."""
         missing = size - len(self.own)
         return Goal(*(torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in self)) if missing else self
+
+
+class Loss(ABC):
+    """A rising function of a margin. Searches compare margins, which still differ where the loss rounds to zero."""
+
+    @abstractmethod
+    def margins(self, logits: Tensor, goal: Goal) -> Tensor:
+        """How far each example's rivals are ahead of its own class."""
+
+    @abstractmethod
+    def of_margins(self, margins: Tensor) -> Tensor:
+        """The loss, where every other class is a rival."""
+
+    @abstractmethod
+    def rates(self, margins: Tensor) -> Tensor:
+        """The derivative of `of_margins`."""
+
+    def gradients(self, logits: Tensor, goal: Goal, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Of the summed loss. Each example's has its true size, since one ν weighs them against each other."""
+        if not logits.requires_grad:
+            return [torch.zeros_like(tensor) for tensor in inputs]
+        margins = self.margins(logits, goal)
+        rates = self.rates(margins.detach()).clamp_min(LEAST_RATE) * goal.own.sum(1)
+        # The rates are taken inside the sum because `grad_outputs` would import sympy, which takes half a second.
+        return torch.autograd.grad((margins * rates).sum(), inputs, materialize_grads=True)

@@ -4,15 +4,18 @@ These are rules, not timings: a choice made by the clock would let one seed give
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Graph
 
+from flatness.engine.graph.interpreter import has_interpreter
 from flatness.engine.graph.lowered import PRODUCTS
 from flatness.engine.graph.recording import aten
 from flatness.machine import usable_cores
+from flatness.schema.results import Gain
 from flatness.schema.settings import Precision
 
 MOST_THREADS = 8  # beyond this they wait for the GIL, and more cores go to each operator instead
@@ -22,14 +25,25 @@ LARGE = 5e8  # operations per example, from which each operator is work enough f
 @dataclass(frozen=True)
 class Plan:
     batch: int  # examples in one pass
+    largest_batch: int  # that memory allows. Examples that share a ν may be more than `batch`.
     search_type: torch.dtype = torch.float32
+    gains: frozenset[Gain] = frozenset()
     threads: int = 1  # passes at a time. On a CPU, a batch per core beats sharing each operator between the cores.
     cores_per_thread: int = 1
-    stacked_weights: int = 0  # how many numbers the weights of one pass may have, where it can take many ν
-    replay: bool = False
+    stacked_weights: int = 0  # with the gain "stacking": how many numbers the weights of one pass may have
 
     def halved(self) -> "Plan":
-        return replace(self, batch=self.batch // 2, stacked_weights=self.stacked_weights // 2)
+        largest = self.largest_batch // 2
+        batch = min(self.batch, largest)
+        return replace(self, batch=batch, largest_batch=largest, stacked_weights=self.stacked_weights // 2)
+
+    def without(self, gains: Collection[Gain]) -> "Plan":
+        return replace(self, gains=self.gains - {*gains})
+
+    def in_python(self) -> "Plan":
+        """For a model that is called anew for each pass, which holds the GIL."""
+        batch = min(max(self.batch, 16), self.largest_batch)
+        return Plan(batch, self.largest_batch, cores_per_thread=self.threads * self.cores_per_thread)
 
 
 def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, precision: Precision) -> Plan:
@@ -38,10 +52,11 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
     activations = sum(node.meta["like"].nbytes for node in graph.nodes if _holds_features(node)) / batch + 1
     short = precision == "bfloat16" or (precision == "auto" and _gains_from_bfloat16(device, operations))
     search_type = torch.bfloat16 if short else torch.float32
+    gains: frozenset[Gain] = frozenset({"interpreter"} if has_interpreter() else ())
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
         size = _power_of_two(min(memory / 32 / activations, 512, 2 * examples - 1))
-        return Plan(size, search_type, stacked_weights=memory // 256, replay=True)
+        return Plan(size, size, search_type, gains | {"cuda_graphs", "stacking"}, stacked_weights=memory // 256)
     # Enough arithmetic to hide Python and reuse the weights; few enough features to stay in the cache.
     wanted = min(max(8e8 / operations, 8), 64, minibatch_for(examples) / 2)
     if operations > LARGE or examples < 64:
@@ -49,7 +64,9 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
     size = _power_of_two(min(wanted, 2**28 / activations))
     cores = min(usable_cores(), torch.get_num_threads())
     threads = 1 if operations > LARGE else cores // math.ceil(cores / MOST_THREADS)
-    return Plan(size, search_type, threads, cores // threads)
+    if torch.backends.mkldnn.is_available():
+        gains |= {"onednn"}
+    return Plan(size, max(size, group_for(examples)), search_type, gains, threads, cores // threads)
 
 
 def minibatch_for(examples: int) -> int:

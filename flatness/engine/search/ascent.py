@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flatness.engine.runner.goal import Goal
 from flatness.engine.runner.runner import Passes
-from flatness.engine.search.problem import Problem, margins
+from flatness.engine.search.objective import Objective
 from flatness.engine.search.threats import PIXELS, TINY, Threat
 from flatness.presets import Run
 
@@ -32,37 +32,36 @@ class Reached(NamedTuple):
 
     points: Tensor
     logits: Tensor
+    margins: Tensor
     fooled: Tensor  # by any point that was scored
 
 
-def scored(model: Passes, points: Tensor, labels: Tensor) -> Reached:
-    return _reached(points, model.logits(points), labels)
+def reached(objective: Objective, rows: Tensor, points: Tensor, logits: Tensor) -> Reached:
+    return Reached(points, logits, objective.margins(logits, rows), logits.argmax(1) != objective.labels[rows])
 
 
 def chosen(wins: Tensor, winners: Tensor, others: Tensor) -> Tensor:
     return winners.where(wins.view(-1, *[1] * (winners.ndim - 1)), others)
 
 
-def better_of(first: Reached, second: Reached, labels: Tensor) -> Reached:
-    wins = margins(second.logits, labels) > margins(first.logits, labels)
-    points, logits = chosen(wins, second.points, first.points), chosen(wins, second.logits, first.logits)
-    return Reached(points, logits, first.fooled | second.fooled)
+def better_of(first: Reached, second: Reached) -> Reached:
+    wins = second.margins > first.margins
+    points, logits, margins = (chosen(wins, new, old) for new, old in zip(second[:3], first[:3], strict=True))
+    return Reached(points, logits, margins, first.fooled | second.fooled)
 
 
-def climb(problem: Problem, model: Passes, rows: Tensor, start: Tensor, run: Run, goal: Goal | None = None) -> Reached:
+def climb(
+    objective: Objective, model: Passes, rows: Tensor, start: Tensor, run: Run, goal: Goal | None = None
+) -> Reached:
     """One run on one batch. It moves `start` in place."""
-    labels, goal = problem.labels[rows], goal or problem.goal(rows)
-    ascent = Ascent(problem.threat, problem.images(rows), start, torch.zeros_like(start), run.momentum)
+    goal = goal or objective.goal(rows)
+    ascent = Ascent(objective.threat, objective.images(rows), start, torch.zeros_like(start), run.momentum)
     best = None
-    for size in run.sizes if problem.threat.epsilon else ():
+    for size in run.sizes if objective.threat.epsilon else ():
         logits, gradient = model.gradients(start, goal)
         if run.every_iterate:
-            here = _reached(start.clone(), logits, labels)
-            best = better_of(best, here, labels) if best else here
+            here = reached(objective, rows, start.clone(), logits)
+            best = better_of(best, here) if best else here
         ascent.step(gradient, size)
-    last = scored(model, start, labels)
-    return better_of(best, last, labels) if best else last
-
-
-def _reached(points: Tensor, logits: Tensor, labels: Tensor) -> Reached:
-    return Reached(points, logits, logits.argmax(1) != labels)
+    last = reached(objective, rows, start, model.logits(start))
+    return better_of(best, last) if best else last

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from flatness.engine.runner.runner import Passes
-from flatness.engine.search.ascent import Reached, better_of, scored
-from flatness.engine.search.problem import Problem
+from flatness.engine.search.ascent import Reached, better_of, reached
+from flatness.engine.search.objective import Objective
 
 
-def push_patches(problem: Problem, model: Passes, rows: Tensor, start: Tensor, queries: int) -> Reached:
+def push_patches(objective: Objective, model: Passes, rows: Tensor, start: Tensor, queries: int) -> Reached:
     """On one batch. Patches shrink from half of the image's side to a sixteenth."""
-    threat, labels = problem.threat, problem.labels[rows]
-    project = threat.projection(problem.images(rows))
+    threat = objective.threat
+    project = threat.projection(objective.images(rows))
     _, channels, height, width = start.shape
-    generators = (torch.Generator().manual_seed(problem.seed_for("patches", row)) for row in rows.tolist())
+    generators = (torch.Generator().manual_seed(objective.seed_for("patches", row)) for row in rows.tolist())
     luck = torch.stack([torch.rand(queries, 2 + channels, generator=each) for each in generators], 1).to(start.device)
-    best = scored(model, start, labels)
+    best = reached(objective, rows, start, model.logits(start))
     for query, numbers in enumerate(luck):
         side = 0.5 * 8 ** (-query / queries)
         down, across = _stripe(numbers[:, 0], height, side), _stripe(numbers[:, 1], width, side)
         patch = (numbers[:, 2:, None, None] - 0.5).sign() * (down[:, None, :, None] & across[:, None, None, :])
         points = best.points + threat.steepest(patch) * (threat.patch_step * threat.epsilon)
         project(points)
-        best = better_of(best, scored(model, points, labels), labels)
+        best = better_of(best, reached(objective, rows, points, model.logits(points)))
     return best
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from flatness.engine.search.ascent import Reached, chosen, climb
+from flatness.engine.search.objective import Objective, leads, rows_of
 from flatness.engine.search.patches import push_patches
-from flatness.engine.search.problem import Problem, cross_entropy, leads, margins, taken
 from flatness.presets import ReferenceSchedule, Run, Waves
 
 FEWEST_IN_A_WAVE = 4
@@ -17,25 +17,30 @@ RIVALS = 9  # the likeliest wrong classes, which the search aims at one by one
 class Reference:
     """Each example's worst point so far. It starts at the images themselves."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.model = problem, problem.runner.at(problem.runner.weights)
-        self.clean_logits = problem.logits(self.model)
-        self.clean_margins = margins(self.clean_logits, problem.labels)
-        self.clean_fooled = self.clean_logits.argmax(1) != problem.labels
-        self.points, self.margins = problem.images(problem.rows), self.clean_margins.clone()
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.model = objective, objective.runner.at(objective.runner.weights)
+        self.clean_logits = objective.logits(self.model)
+        self.clean_margins = objective.margins(self.clean_logits)
+        self.clean_losses = objective.loss.of_margins(self.clean_margins)
+        self.clean_fooled = self.clean_logits.argmax(1) != objective.labels
+        self.points, self.margins = objective.images(objective.rows), self.clean_margins.clone()
         self.fooled, self.predictions = self.clean_fooled.clone(), self.clean_logits.argmax(1)
         self.late_rise = 0.0
-        ranked = leads(self.clean_logits, problem.labels).topk(min(RIVALS, problem.runner.classes - 1))
+        ranked = leads(self.clean_logits, objective.labels).topk(min(RIVALS, objective.runner.classes - 1))
         self._clean_leads, self._rivals = ranked
         self._best_leads = self._clean_leads.clone()
 
     @property
     def losses(self) -> Tensor:
-        return cross_entropy(self.margins)
+        return self.objective.loss.of_margins(self.margins)
+
+    @property
+    def mean_loss(self) -> float:
+        return float(self.losses.double().mean())
 
     def search(self, schedule: ReferenceSchedule) -> None:
         for number, run in enumerate(schedule.starts):
-            self._attack(self.problem.rows, run, ("start", number))
+            self._attack(self.objective.rows, run, ("start", number))
         if schedule.targeted:
             self._try_other_classes(schedule.targeted)
         if schedule.polish:
@@ -44,21 +49,20 @@ class Reference:
         for number, run in enumerate(schedule.breaking):
             self._break(run, schedule.breaking_share, number)
         if schedule.queries:
-            self.push_patches(self.problem.rows[~self.fooled], schedule.queries)
+            self.push_patches(self.objective.rows[~self.fooled], schedule.queries)
         self.late_rise = late_rise
 
     def push_patches(self, rows: Tensor, queries: int) -> None:
         def work(rows: Tensor) -> None:
-            self.offer(rows, push_patches(self.problem, self.model, rows, taken(self.points, rows), queries))
+            self.offer(rows, push_patches(self.objective, self.model, rows, rows_of(self.points, rows), queries))
 
-        list(self.problem.batches(work, rows))
+        list(self.objective.batches(work, rows))
 
     def offer(self, rows: Tensor, reached: Reached) -> None:
         """Keep what is worse than anything so far. Threads may offer different rows at once."""
-        labels = self.problem.labels[rows]
-        found = margins(reached.logits, labels)
+        labels, found = self.objective.labels[rows], reached.margins
         wins = (found > self.margins[rows]) & found.isfinite()
-        kept = chosen(wins, reached.points, taken(self.points, rows))
+        kept = chosen(wins, reached.points, rows_of(self.points, rows))
         self.points.permute(0, 2, 3, 1).index_copy_(0, rows, kept.permute(0, 2, 3, 1))
         self.margins[rows] = found.where(wins, self.margins[rows])
         self.predictions[rows] = reached.logits.argmax(1).where(wins, self.predictions[rows])
@@ -71,17 +75,17 @@ class Reference:
         self, rows: Tensor, run: Run, purpose: object, *, ranks: Tensor | None = None, resume: bool = False
     ) -> Tensor:
         """One run on `rows`, against each example's rival in `ranks` or against all. Returns what each loss gained."""
-        problem, before = self.problem, self.losses
+        objective, before = self.objective, self.losses
 
         def work(rows: Tensor) -> None:
             if resume:
-                start = taken(self.points, rows)
+                start = rows_of(self.points, rows)
             else:
-                start = problem.random_start(rows, purpose) if run.random_start else problem.images(rows)
-            goal = problem.goal(rows, None if ranks is None else self._rivals[rows, ranks[rows]])
-            self.offer(rows, climb(problem, self.model, rows, start, run, goal))
+                start = objective.random_start(rows, purpose) if run.random_start else objective.images(rows)
+            goal = objective.goal(rows, None if ranks is None else self._rivals[rows, ranks[rows]])
+            self.offer(rows, climb(objective, self.model, rows, start, run, goal))
 
-        list(problem.batches(work, rows))
+        list(objective.batches(work, rows))
         gains = self.losses - before
         self.late_rise = float(gains.sum() / self.losses.sum().clamp_min(1e-30))
         return gains
@@ -102,7 +106,7 @@ class Reference:
 
     def _polish(self, first: Run, waves: Waves) -> None:
         """A longer run from each example's best point, and more of them where the loss was still rising."""
-        gains = self._attack(self.problem.rows, first, "polish", resume=True)
+        gains = self._attack(self.objective.rows, first, "polish", resume=True)
         for _ in range(waves.most):
             if self.late_rise < waves.tolerance:
                 break

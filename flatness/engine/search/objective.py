@@ -1,14 +1,14 @@
-"""What every search works on: a model, a sample, an attacker and a seed."""
+"""What every search maximises: a loss of a model on a sample, within a threat."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from flatness.engine.runner.goal import Goal
+from flatness.engine.runner.goal import Goal, Loss
 from flatness.engine.runner.runner import Passes, Runner
 from flatness.engine.search.threats import Threat
 from flatness.inputs.datasets.split import Array
@@ -17,7 +17,7 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Problem:
+class Objective:
     """Searches name examples by `rows`: a tensor of positions in the sample, on the model's device."""
 
     runner: Runner
@@ -30,14 +30,24 @@ class Problem:
         return len(self.labels)
 
     @property
+    def loss(self) -> Loss:
+        return self.runner.loss
+
+    @property
     def rows(self) -> Tensor:
         return torch.arange(len(self), device=self.labels.device)
 
+    def within(self, epsilon: float) -> Self:
+        return replace(self, threat=replace(self.threat, epsilon=epsilon))
+
     def images(self, rows: Tensor | slice) -> Tensor:
-        return as_images(self.pixels[rows] if isinstance(rows, slice) else taken(self.pixels, rows))
+        return as_images(self.pixels[rows] if isinstance(rows, slice) else rows_of(self.pixels, rows))
 
     def goal(self, rows: Tensor | slice, targets: Tensor | None = None) -> Goal:
         return Goal.of(self.labels[rows], self.runner.classes, targets)
+
+    def margins(self, logits: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.loss.margins(logits, self.goal(rows))
 
     def seed_for(self, *purpose: object) -> int:
         """A seed of its own for each use, so that no draw depends on the batching or on what else is measured."""
@@ -53,11 +63,13 @@ class Problem:
 
     def logits(self, model: Passes, points: Tensor | None = None) -> Tensor:
         """Of the whole sample: at `points`, or by default at the images themselves."""
-        batches = self.batches(lambda rows: model.logits(self.images(rows) if points is None else taken(points, rows)))
+        batches = self.batches(
+            lambda rows: model.logits(self.images(rows) if points is None else rows_of(points, rows))
+        )
         return torch.cat(list(batches))
 
     def losses(self, model: Passes, points: Tensor | None = None) -> Tensor:
-        return cross_entropy(margins(self.logits(model, points), self.labels))
+        return self.loss.of_margins(self.margins(self.logits(model, points)))
 
 
 def as_pixels(images: Array, device: torch.device) -> Tensor:
@@ -68,7 +80,7 @@ def as_images(pixels: Tensor) -> Tensor:
     return pixels if pixels.is_floating_point() else pixels.float().div_(255)
 
 
-def taken(points: Tensor, rows: Tensor) -> Tensor:
+def rows_of(points: Tensor, rows: Tensor) -> Tensor:
     """`points[rows]`, copied a row at a time: plain indexing of a channels-last tensor goes pixel by pixel."""
     return points.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
 
@@ -76,16 +88,6 @@ def taken(points: Tensor, rows: Tensor) -> Tensor:
 def leads(logits: Tensor, labels: Tensor) -> Tensor:
     """How far each class is ahead of the right one, whose own entry is -inf."""
     return (logits - logits.gather(1, labels[:, None])).scatter(1, labels[:, None], -torch.inf)
-
-
-def margins(logits: Tensor, labels: Tensor) -> Tensor:
-    """What the searches compare. It orders points as the loss does, and still does where the loss rounds to zero."""
-    return leads(logits, labels).logsumexp(1)
-
-
-def cross_entropy(margins: Tensor) -> Tensor:
-    """In float64, so that where in a batch an example stands cannot change its last digit in float32."""
-    return torch.nn.functional.softplus(margins.double(), threshold=40).float()
 
 
 def joined(batches: Iterator[Sequence[Tensor]]) -> list[Tensor]:

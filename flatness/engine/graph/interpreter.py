@@ -32,7 +32,17 @@ NUMBERS: dict[object, int] = {
 }
 
 
-def native_function(graph: Graph) -> Callable[..., Sequence[Tensor]]:
+def has_interpreter() -> bool:
+    graph = Graph()
+    graph.output([graph.placeholder("given")])
+    try:
+        interpreted(graph)(torch.zeros(()))
+    except Exception:  # a torch without TorchScript
+        return False
+    return True
+
+
+def interpreted(graph: Graph) -> Callable[..., Sequence[Tensor]]:
     """`graph` may hold only operators and `getitem`, with tensors as its inputs and a list of them as its output."""
     script = _C.Graph()
     values: dict[Node, Any] = {}

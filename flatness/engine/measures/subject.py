@@ -1,0 +1,51 @@
+"""What a measure is given, and what it gives back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import Any, Protocol, Self
+
+from flatness.engine.search.balls import WeightBall, ball_of
+from flatness.engine.search.reference import Reference
+from flatness.inputs.datasets.split import Array
+from flatness.presets import Schedule, schedule_of
+from flatness.schema.settings import ResolvedSettings
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`reference` holds the objective, and each example's worst point under the model's own weights."""
+
+    reference: Reference
+    settings: ResolvedSettings
+    expect: Callable[[float], None] = lambda passes: None  # hears when a measure will take longer than it said
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule_of(self.settings)
+
+    def ball(self, radius: float) -> WeightBall:
+        runner = self.reference.objective.runner
+        return ball_of(self.settings.scaling, runner.weights, runner.layers, radius)
+
+    def changed(self, **settings: object) -> Self:
+        return replace(self, settings=self.settings.changed(**settings))
+
+
+@dataclass(frozen=True)
+class Measured:
+    figure: Any  # for the measure's field of the result
+    per_example: Mapping[str, Array] = field(default_factory=dict)
+
+
+class Measure(Protocol):
+    """A module of this package that has the name of a field of `Measures`."""
+
+    def measure(self, subject: Subject) -> Measured: ...
+
+    def passes(self, subject: Subject) -> float:
+        """Gradient passes an example, roughly, for the progress bar."""
+
+
+def measure_named(name: str) -> Measure:
+    return import_module(f"{__package__}.{name}")

@@ -1,0 +1,142 @@
+"""An executor for each shape of batch: the quickest one that agrees with the model as it was uploaded."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from flatness.engine.graph.lowered import Lowered
+from flatness.engine.graph.recording import Recording
+from flatness.engine.model.calling import filled
+from flatness.engine.model.classifier import Classifier
+from flatness.engine.runner.executors import Compiled, Executor, Forward, InTurn, Rerecorded, Want
+from flatness.engine.runner.goal import Goal, Loss
+from flatness.engine.runner.plan import Plan
+from flatness.errors import is_out_of_memory, last_line
+from flatness.schema.results import Gain
+
+GIVEN_UP_IN_TURN: tuple[Gain, ...] = ("cuda_graphs", "onednn", "interpreter")
+
+log = logging.getLogger(__name__)
+
+
+class Shape(NamedTuple):
+    dtype: torch.dtype
+    batch: int
+    lanes: int = 0  # the number of stacked weights, or 0 for a single vector
+
+    def __str__(self) -> str:
+        stacked = f"{self.lanes} × " if self.lanes else ""
+        return f"Batches of {stacked}{self.batch} in {str(self.dtype).removeprefix('torch.')}"
+
+
+class UnwantedFallback(Exception):
+    """Under FLATNESS_STRICT, so that a test cannot pass by a slower way than the one that it means to try."""
+
+
+class Compiler:
+    """`images` are some examples to record and check the model with. `plan` becomes what the model allows."""
+
+    def __init__(self, classifier: Classifier, loss: Loss, images: Tensor, plan: Plan) -> None:
+        self.classifier, self.loss, self.plan, self._images = classifier, loss, plan, images
+        self.fallbacks: list[str] = []
+        self._lock = threading.RLock()
+        self._recordings: dict[int, Recording] = {}
+        self._executors: dict[Shape, Executor] = {}
+        self.is_static, self._cause = True, ""
+        if isinstance(self.executor(Shape(torch.float32, plan.batch)), Rerecorded):
+            self.is_static, self.plan = False, plan.in_python()
+        elif isinstance(self.executor(Shape(plan.search_type, plan.batch)), Rerecorded):
+            self.plan = replace(plan, search_type=torch.float32)
+            self.fallbacks[-1] = f"The search ran in float32, not in bfloat16 ({self._cause})."
+            self._executors.clear()  # the float32 one was compiled for scoring alone
+
+    @property
+    def is_lowered(self) -> bool:
+        return not any(isinstance(executor, Rerecorded) for executor in self._executors.values())
+
+    def executor(self, shape: Shape) -> Executor:
+        with self._lock:
+            if shape not in self._executors:
+                self._executors[shape] = self._quickest(shape)
+            return self._executors[shape]
+
+    def forward(self, shape: Shape) -> Forward:
+        with self._lock:
+            if shape.batch not in self._recordings:
+                images = filled(self._images[: shape.batch], shape.batch).detach().contiguous().requires_grad_()
+                with self.classifier.loaded(self.classifier.weights):
+                    self._recordings[shape.batch] = self.classifier.recorded(images)
+        lowered = Lowered(self._recordings[shape.batch].reusable(), shape.dtype, channels_last=not shape.lanes)
+
+        def single(weights: Tensor, images: Tensor) -> Tensor:
+            return lowered(images, self.classifier.layers.split(weights))
+
+        def stacked(weights: Tensor, images: Tensor) -> Tensor:
+            logits: Tensor = torch.vmap(single)(weights, images.unflatten(0, (shape.lanes, shape.batch)))
+            return logits.flatten(0, 1)
+
+        return stacked if shape.lanes else single
+
+    def _quickest(self, shape: Shape) -> Executor:
+        slowest = Rerecorded(self.classifier, self.loss, shape.dtype)
+        if not self.is_static:
+            return slowest
+        gains, cause = [gain for gain in GIVEN_UP_IN_TURN if gain in self.plan.gains], None
+        for lost in range(len(gains) + 1):
+            try:
+                compiled = self._compiled(shape, gains[lost:])
+            except Exception as error:  # an operator that defeats a rewrite only makes the job slower
+                if is_out_of_memory(error):
+                    raise
+                cause = cause or error
+                continue
+            if cause:
+                self._fall_back(f"{shape} ran without {' and '.join(gains[:lost])}", cause)
+            return compiled
+        assert cause
+        if shape.lanes:
+            self._fall_back(f"{shape} ran without stacking", cause)
+            return InTurn(self.executor(shape._replace(lanes=0)))
+        self._fall_back(f"{shape} were recorded anew for each pass, which is slow", cause)
+        return slowest
+
+    def _fall_back(self, what: str, cause: Exception) -> None:
+        self._cause = last_line(cause)
+        self.fallbacks.append(f"{what} ({self._cause}).")
+        if os.environ.get("FLATNESS_STRICT"):
+            raise UnwantedFallback(self.fallbacks[-1]) from cause
+        log.debug(what, exc_info=cause)
+
+    def _compiled(self, shape: Shape, gains: Sequence[Gain]) -> Compiled:
+        """Raises unless the program agrees with the upload, on other images and weights than were recorded."""
+        classifier, size = self.classifier, shape.batch * max(shape.lanes, 1)
+        images = filled(self._images[-size:].flip(0, 3), size).contiguous(memory_format=torch.channels_last)
+        row = classifier.weights * (1 + torch.arange(len(classifier.weights), device=images.device).sin() / 100)
+        weights = row.repeat(shape.lanes, 1) if shape.lanes else row
+        goal = Goal.of(torch.arange(size, device=images.device) % classifier.classes, classifier.classes)
+        is_searched = shape.dtype == self.plan.search_type
+        most = Want.BOTH_GRADIENTS if is_searched else Want.LOGITS
+        compiled = Compiled(self.forward(shape), self.loss, (weights, images, goal), most, gains)
+        # Each kind of pass is a CUDA graph of its own, whose capture must fail here if anywhere.
+        wants = [want for want in Want if want == most or (want < most and "cuda_graphs" in gains)]
+        found = [compiled.bind(weights, want)(images, *goal if want > Want.LOGITS else ()) for want in wants]
+        with classifier.loaded(row):
+            expected = [classifier(images), *compiled.recorded[1:]]
+        # A ReLU that rounding tips the other way changes a gradient by far more than it changes the logits.
+        for results in found:
+            require_close(results, expected, (1e-4, 0.05, 0.05) if shape.dtype == torch.float32 else (0.05, 0.4, 0.4))
+        compiled.recorded = []
+        return compiled
+
+
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerances: Sequence[float]) -> None:
+    for ours, theirs, tolerance in zip(found, expected, tolerances, strict=False):
+        ours, theirs = ours.nan_to_num(0, 0, 0), theirs.nan_to_num(0, 0, 0)
+        if ours.shape != theirs.shape or (ours - theirs).norm() > tolerance * theirs.norm():
+            raise ArithmeticError(f"The lowered model is off by {(ours - theirs).norm() / theirs.norm():.2g}")

@@ -1,0 +1,62 @@
+"""Where the weights may move: each of their parts by a share of its own length. A module for each row of `SCALINGS`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from flatness.engine.model.layers import Layers
+from flatness.engine.search.choosing import class_in
+
+
+@dataclass(frozen=True)
+class WeightBall(ABC):
+    """‖ν_p‖ ≤ radius × ‖w_p‖ for each part p."""
+
+    weights: Tensor
+    layers: Layers
+    radius: float
+
+    @abstractmethod
+    def lengths(self, vector: Tensor) -> Tensor:
+        """Of each part of a vector like the weights."""
+
+    @abstractmethod
+    def scaled(self, vector: Tensor, factors: Tensor) -> Tensor:
+        """`vector`, with each part multiplied by its own factor."""
+
+    @cached_property
+    def _radii(self) -> Tensor:
+        return self.radius * self.lengths(self.weights)
+
+    def only(self, layer: int) -> Self:
+        """The same ball, with every other layer held still."""
+        weights = torch.zeros_like(self.weights)
+        self.layers.split(weights)[layer].copy_(self.layers.split(self.weights)[layer])
+        return replace(self, weights=weights)
+
+    def edge(self, direction: Tensor) -> Tensor:
+        """The ν that goes furthest along `direction`. A part that is zero stays so."""
+        lengths = self.lengths(direction)
+        return self.scaled(direction, (self._radii / lengths).where(lengths > 1e-30, 0))
+
+    def project(self, shift: Tensor) -> Tensor:
+        return self.scaled(shift, (self._radii / self.lengths(shift).clamp_min(1e-30)).clamp_max(1))
+
+    def draw(self, seed: int) -> Tensor:
+        """A random ν on the surface."""
+        generator = torch.Generator(self.weights.device).manual_seed(seed)
+        return self.edge(torch.randn(len(self.weights), generator=generator, device=self.weights.device))
+
+    def draw_inside(self, seed: int) -> Tensor:
+        """A random ν whose length in each part is uniform up to the radius."""
+        shares = torch.rand(len(self._radii), generator=torch.Generator().manual_seed(seed + 1))
+        return self.scaled(self.draw(seed), shares.to(self.weights.device))
+
+
+def ball_of(scaling: str, weights: Tensor, layers: Layers, radius: float) -> WeightBall:
+    ball: WeightBall = class_in(__name__, scaling, WeightBall)(weights, layers, radius)
+    return ball

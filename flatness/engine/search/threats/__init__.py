@@ -1,0 +1,47 @@
+"""Where an attacker may move an image: a ball of radius ε around it, within [0, 1]. A module per row of `NORMS`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from flatness.engine.search.choosing import class_in
+
+PIXELS = (1, 2, 3)
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    epsilon: float
+    patch_step: ClassVar[float]  # for the gradient-free search, in ε
+
+    @abstractmethod
+    def length(self, vectors: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The step that gains most along `gradient`, for a step size of 1."""
+
+    @abstractmethod
+    def projection(self, images: Tensor) -> Callable[[Tensor], object]:
+        """A function that moves points, in place, to the nearest that are allowed around `images`."""
+
+    def random_start(self, images: Tensor, seeds: list[int]) -> Tensor:
+        """A Gaussian direction whose length is uniform up to ε. Each image has its own seed."""
+        directions, shares = torch.empty(images.shape), torch.empty(len(images), 1, 1, 1)
+        generator = torch.Generator()
+        for direction, share, seed in zip(directions, shares, seeds, strict=True):
+            direction.normal_(generator=generator.manual_seed(seed))
+            share.uniform_(generator=generator)
+        points = images + (directions * (shares * self.epsilon / self.length(directions))).to(images.device)
+        self.projection(images)(points)
+        return points
+
+
+def threat_of(norm: str, epsilon: float) -> Threat:
+    threat: Threat = class_in(__name__, norm, Threat)(epsilon)
+    return threat
