@@ -1,11 +1,15 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# What the library and its tests import, besides torch and numpy.
-GPU_PACKAGES ?= pillow platformdirs pydantic pytest safetensors scipy
+# What the GPU tests import, besides the usual packages of a GPU machine (docs/operations.md lists those).
+GPU_PACKAGES ?= platformdirs psutil pydantic pydantic-settings pytest safetensors
 GPU_PYTHON_VERSION ?= 3.12
+GPU_FOLDER := $(CURDIR)/.gpu-packages
+GPU_INSTALL := install --quiet --no-compile --target "$(GPU_FOLDER)" --constraint requirements.lock $(GPU_PACKAGES)
+# A confined child may read the folders on LD_LIBRARY_PATH, but not those on PYTHONPATH.
+GPU_PYTHON := PYTHONPATH="$(CURDIR):$(GPU_FOLDER)" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(GPU_FOLDER)" $(PYTHON)
 
-.PHONY: install demo test lint format lock gpu gpu-packages
+.PHONY: install demo test lint format lock gpu gpu-tests gpu-packages
 
 install: $(VENV)/installed
 
@@ -34,14 +38,17 @@ format: install
 lock:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia-|cuda-|triton)' > requirements.lock
 
-# On a GPU machine whose Python has torch and numpy. If it is offline, run `make gpu-packages` elsewhere first.
+# On a GPU machine whose Python has torch. If it is offline, run `make gpu-packages` elsewhere first.
 gpu:
-	test -d .gpu-packages || $(PYTHON) -m pip install --quiet --target .gpu-packages --constraint requirements.lock $(GPU_PACKAGES)
-	rm -rf .gpu-packages/numpy*
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	PYTHONPATH=.gpu-packages $(PYTHON) -m pytest tests/gpu
-	PYTHONPATH=.gpu-packages $(PYTHON) -m benchmarks.speed --library --device cuda $(if $(CASES),--cases $(CASES))
+	$(MAKE) gpu-tests
+	$(GPU_PYTHON) -m benchmarks.speed --library --device cuda $(if $(CASES),--cases $(CASES))
+
+# Without a GPU this runs the tests that need none, which shows whether the packages are complete.
+gpu-tests:
+	test -d "$(GPU_FOLDER)" || $(PYTHON) -m pip $(GPU_INSTALL)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(GPU_PYTHON) -m pytest tests/gpu
 
 gpu-packages: install
-	$(BIN)/pip install --quiet --target .gpu-packages --constraint requirements.lock --only-binary :all: \
-		--python-version $(GPU_PYTHON_VERSION) $(GPU_PACKAGES)
+	rm -rf "$(GPU_FOLDER)"
+	$(BIN)/pip $(GPU_INSTALL) --only-binary :all: --python-version $(GPU_PYTHON_VERSION)

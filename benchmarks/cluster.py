@@ -93,7 +93,7 @@ class Cluster:
 
     def environment(self, **settings: object) -> dict[str, str]:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FLATNESS_")}
-        return inherited | variables(**self._settings | settings)
+        return inherited | variables(strict=os.environ.get("FLATNESS_STRICT")) | variables(**self._settings | settings)
 
     def serve(self, workers: int = 1, environment: dict[str, str] | None = None) -> Self:
         """`flatness serve`. Without workers the server runs bare, so that it is the process that `kill` kills."""

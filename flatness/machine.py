@@ -5,8 +5,6 @@ import ctypes
 import math
 import os
 import platform
-import subprocess
-import sys
 from pathlib import Path
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
@@ -32,11 +30,3 @@ def keep_freed_memory() -> None:
             (M_TOP_PAD, 2**26),
         ):
             ctypes.CDLL(None).mallopt(option, size)
-
-
-def gpu_count() -> int:
-    """The GPUs that torch can use. Asking it takes seconds, so only a machine with NVIDIA's driver is asked."""
-    if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/dxg")):
-        return 0
-    question = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(question, capture_output=True, check=True).stdout)

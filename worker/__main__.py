@@ -10,19 +10,22 @@ import socket
 import threading
 import time
 import warnings
+from contextlib import closing
 
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
 from flatness.client.connection import PASSING_TROUBLE, Connection
 from flatness.errors import FlatnessError, exiting_on_errors
+from flatness.revision import engine_revision
 from flatness.schema.leases import WorkerInfo
 from flatness.service.broker import QUEUES, WAKE, celery_for
-from flatness.service.confinement.process import die_with_parent, obstacle
+from flatness.service.confinement.process import die_with_parent
 from flatness.service.logs import configure_logs
 from flatness.service.settings import WorkerSettings
 from worker.cache import Cache
 from worker.jobs import JobLoop
+from worker.proof import prove
 from worker.slot import Crash, Slot
 
 log = logging.getLogger("worker")
@@ -34,28 +37,22 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until Celery takes over
     if settings.parent:
         die_with_parent(settings.parent, signal.SIGTERM)
-    unconfined = obstacle() if settings.confine else "FLATNESS_CONFINE is off"
-    if unconfined:
-        log.warning("This worker cannot confine its jobs, as %s. It will run only an admin's own uploads.", unconfined)
     host = re.sub("[^A-Za-z0-9.-]", "-", socket.gethostname())[:100]
-    info = WorkerInfo(
-        name=f"{host}:{os.getpid()}:{secrets.token_hex(2)}", device=settings.device, confined=not unconfined
-    )
+    name = f"{host}:{os.getpid()}:{secrets.token_hex(2)}"
     celery = celery_for(settings.broker.get_secret_value())
     connection = Connection(settings.server, settings.token.get_secret_value(), retry_seconds=0)
     cache = Cache(settings.cache_dir / "worker", settings.cache_bytes)
-    with cache.slot_folder() as folder:
-        slot = Slot(settings, folder, is_confined=info.confined)
-        try:
-            loop = JobLoop(info, connection, cache, slot)
-            _start(slot, loop, settings.device)
-            log.info("The worker is ready, on %s", info.device, extra={"worker": info.name})
-            threading.Thread(
-                target=loop.keep_beating, args=(settings.heartbeat_file,), name="heartbeat", daemon=True
-            ).start()
-            _consume(celery, loop, info.device)
-        finally:
-            slot.close()
+    with cache.slot_folder() as folder, closing(Slot(settings, folder)) as slot:
+        if reason := slot.obstacle:
+            log.warning("This worker cannot confine its jobs, as %s. It will run only an admin's own uploads.", reason)
+        info = WorkerInfo(name=name, device=slot.device, confined=not slot.obstacle, engine=engine_revision())
+        loop = JobLoop(info, connection, cache, slot)
+        _start(slot, loop)
+        log.info("The worker is ready, on %s, with the engine %s", info.device, info.engine, extra={"worker": name})
+        threading.Thread(
+            target=loop.keep_beating, args=(settings.heartbeat_file,), name="heartbeat", daemon=True
+        ).start()
+        _consume(celery, loop, info.device)
 
 
 def _consume(celery: Celery, loop: JobLoop, device: str) -> None:
@@ -74,12 +71,14 @@ def _consume(celery: Celery, loop: JobLoop, device: str) -> None:
     celery.Worker(pool="solo", concurrency=1, queues=queues, quiet=True, redirect_stdouts=False, **without).start()
 
 
-def _start(slot: Slot, loop: JobLoop, device: str) -> None:
+def _start(slot: Slot, loop: JobLoop) -> None:
     """A wrong device or token ends the worker now. A server that is not up yet is waited for."""
+    if slot.device != "cpu":
+        log.info("%s", prove(slot))
     try:
         slot.prepare()
     except Crash as crash:
-        raise FlatnessError("worker_failed", f"This worker cannot run jobs on {device}. {crash}") from None
+        raise FlatnessError("worker_failed", f"This worker cannot run jobs on {slot.device}. {crash}") from None
     for attempt in itertools.count(1):
         try:
             loop.beat()

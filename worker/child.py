@@ -4,27 +4,31 @@ import os
 import threading
 from pathlib import Path
 
-import torch
 from PIL import Image
 
+from flatness.engine.devices import fault_of
 from flatness.engine.jobs.landscape import landscape_of_split
 from flatness.engine.jobs.measurement import measure_split
+from flatness.engine.jobs.trial import trial
 from flatness.errors import FlatnessError, forbidden_operation, last_line, named
 from flatness.inputs.datasets.split import Split
+from flatness.revision import engine_revision
 from flatness.schema.leases import Claim, MeasureTask, Outcome
-from flatness.schema.results import OnProgress
-from worker.messages import CHECKPOINT, DATASET, Message
+from flatness.schema.results import Gain, OnProgress
+from worker.messages import CHECKPOINT, DATASET, Assignment, Message
 
 FILE_BYTES = 2**30  # of any file in the scratch folder
 
 Image.preinit()  # here, the template does it once for all children
+engine_revision()  # of the code that is loaded, whatever is installed later
 
 
 def serve_one_job(orders: int, reports: int, output: int, *, files: Path, device: str) -> None:
     for standard in (1, 2):
         os.dup2(output, standard)
     os.chdir(files)
-    torch.zeros(1, device=device)  # CUDA takes seconds to start, which is better spent before a job comes
+    if fault := fault_of(device):  # CUDA takes seconds to start, which is better spent before a job comes
+        raise RuntimeError(fault)
     with open(orders, "rb") as incoming, open(reports, "wb") as outgoing:
         lock = threading.Lock()
 
@@ -35,18 +39,33 @@ def serve_one_job(orders: int, reports: int, output: int, *, files: Path, device
 
         send(Message())
         if line := incoming.readline():
-            claim = Claim.model_validate_json(line)
-            send(Message(outcome=_outcome(claim, device, lambda progress: send(Message(progress=progress)))))
+            assignment = Assignment.model_validate_json(line)
+            claim, without = assignment.claim, assignment.without
+            if claim is None:
+                send(_trial(device, without))
+            else:
+                send(Message(outcome=_outcome(claim, device, without, lambda each: send(Message(progress=each)))))
 
 
-def _outcome(claim: Claim, device: str, on_progress: OnProgress) -> Outcome:
+def _trial(device: str, without: tuple[Gain, ...]) -> Message:
+    try:
+        return Message(trial=trial(device, without))
+    except Exception as error:
+        return Message(trial=named(error).problem)
+
+
+def _outcome(claim: Claim, device: str, without: tuple[Gain, ...], on_progress: OnProgress) -> Outcome:
     task = claim.task
     try:
         split = Split.load(Path(DATASET))
         if isinstance(task, MeasureTask):
-            measurement = measure_split(CHECKPOINT, split, task.settings, device=device, on_progress=on_progress)
+            measurement = measure_split(
+                CHECKPOINT, split, task.settings, device=device, on_progress=on_progress, without=without
+            )
             return Outcome(attempt=claim.attempt, measurement=measurement)
-        landscape = landscape_of_split(CHECKPOINT, split, task.settings, device=device, on_progress=on_progress)
+        landscape = landscape_of_split(
+            CHECKPOINT, split, task.settings, device=device, on_progress=on_progress, without=without
+        )
         return Outcome(attempt=claim.attempt, landscape=landscape)
     except Exception as error:
         return Outcome(attempt=claim.attempt, error=_explained(error).problem)

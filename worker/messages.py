@@ -2,15 +2,24 @@
 
 from pydantic import BaseModel
 
-from flatness.schema.leases import Outcome
-from flatness.schema.results import Progress
+from flatness.errors import ProblemDetails
+from flatness.schema.leases import Claim, Outcome
+from flatness.schema.results import Gain, Progress, Provenance
 
 CHECKPOINT, DATASET = "checkpoint", "dataset"  # in the slot's folder of files
 FILES, SCRATCH = "files", "scratch"  # the slot's two folders
 
 
+class Assignment(BaseModel):
+    """The one thing that a child does: a job or, without `claim`, the trial."""
+
+    claim: Claim | None = None
+    without: tuple[Gain, ...] = ()
+
+
 class Message(BaseModel):
-    """With neither field, it says that the child is ready."""
+    """With no field, it says that the child is ready."""
 
     progress: Progress | None = None
     outcome: Outcome | None = None
+    trial: Provenance | ProblemDetails | None = None

@@ -14,13 +14,14 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from flatness.errors import FlatnessError, out_of_memory
+from flatness.errors import FlatnessError, ProblemDetails, out_of_memory
 from flatness.limits import OUTCOME_BYTES
 from flatness.schema.leases import Claim, Outcome
-from flatness.schema.results import OnProgress
-from flatness.service.confinement.process import bare_environment
-from flatness.service.settings import WorkerSettings
-from worker.messages import FILES, SCRATCH, Message
+from flatness.schema.results import Gain, OnProgress, Provenance
+from flatness.service.confinement.process import bare_environment, obstacle
+from flatness.service.gpus import working_device
+from flatness.service.settings import SlotSettings
+from worker.messages import FILES, SCRATCH, Assignment, Message
 
 PRINTED_BYTES = 16 * 2**20
 SCRATCH_BYTES = 2**30
@@ -35,8 +36,11 @@ class Crash(Exception):
 class Slot:
     """Use it from the main thread only: a child dies with the thread that started the template."""
 
-    def __init__(self, settings: WorkerSettings, folder: Path, *, is_confined: bool) -> None:
-        self._settings, self._folder, self._is_confined = settings, folder, is_confined
+    def __init__(self, settings: SlotSettings, folder: Path) -> None:
+        self._settings, self._folder = settings, folder
+        self.device = working_device(settings.device)
+        self.obstacle = obstacle() if settings.confine else "FLATNESS_CONFINE is off"  # to confining the children
+        self.without: tuple[Gain, ...] = ()
         self.files, self._scratch = folder / FILES, folder / SCRATCH
         self.files.mkdir()
         self._scratch.mkdir()
@@ -61,24 +65,15 @@ class Slot:
 
     def run(self, claim: Claim, on_progress: OnProgress, check_wanted: Callable[[], None]) -> Outcome:
         """Raises `FlatnessError` if the job passes a limit. Call `clear` afterwards."""
-        self.prepare()
-        child, started = self._child, time.monotonic()
-        assert child is not None
-        heard = started
-        try:
-            child.send(claim)
-            while True:
-                for message in child.messages(0.1):
-                    if message.outcome:
-                        return _believable(message.outcome, claim)
-                    if message.progress:
-                        heard = time.monotonic()
-                        on_progress(message.progress)
-                check_wanted()
-                self._check_limits(child, time.monotonic() - started, time.monotonic() - heard)
-        except (Crash, BrokenPipeError):
-            words = child.last_words()
-            raise Crash(f"Its process {_ending(self._end_child())}. {words}".strip()) from None
+        return _believable(self._answer(claim, on_progress, check_wanted).outcome, claim)
+
+    def run_trial(self) -> Provenance:
+        """Raises `FlatnessError` unless the device finds what the CPU does. Call `clear` afterwards."""
+        found = self._answer(None, lambda _: None, lambda: None).trial
+        if isinstance(found, ProblemDetails):
+            raise FlatnessError.from_problem(found)
+        assert found is not None
+        return found
 
     def clear(self) -> None:
         self._end_child()
@@ -94,6 +89,26 @@ class Slot:
             self._control.close()
             self._template = None
 
+    def _answer(self, claim: Claim | None, on_progress: OnProgress, check_wanted: Callable[[], None]) -> Message:
+        self.prepare()
+        child, started = self._child, time.monotonic()
+        assert child is not None
+        heard = started
+        try:
+            child.send(Assignment(claim=claim, without=self.without))
+            while True:
+                for message in child.messages(0.1):
+                    if message.outcome or message.trial:
+                        return message
+                    if message.progress:
+                        heard = time.monotonic()
+                        on_progress(message.progress)
+                check_wanted()
+                self._check_limits(child, time.monotonic() - started, time.monotonic() - heard)
+        except (Crash, BrokenPipeError):
+            words = child.last_words()
+            raise Crash(f"Its process {_ending(self._end_child())}. {words}".strip()) from None
+
     def _start_template(self) -> None:
         self.close()
         self._control, theirs = socket.socketpair()
@@ -102,8 +117,8 @@ class Slot:
             os.getpid(),
             theirs.fileno(),
             self._folder,
-            settings.device,
-            int(self._is_confined),
+            self.device,
+            int(not self.obstacle),
             settings.job_memory_bytes,
         )
         with theirs:
@@ -167,8 +182,8 @@ class _Child:
             return int(self._process.memory_info().rss)
         return 0
 
-    def send(self, claim: Claim) -> None:
-        os.write(self._orders, claim.model_dump_json().encode() + b"\n")
+    def send(self, assignment: Assignment) -> None:
+        os.write(self._orders, assignment.model_dump_json().encode() + b"\n")
 
     def messages(self, timeout: float) -> Iterator[Message]:
         for key, _ in self._selector.select(timeout):
@@ -216,7 +231,9 @@ def _parsed(line: bytearray) -> Message:
         raise _invalid_result() from None
 
 
-def _believable(outcome: Outcome, claim: Claim) -> Outcome:
+def _believable(outcome: Outcome | None, claim: Claim) -> Outcome:
+    if outcome is None:
+        raise _invalid_result()
     results = [result for result in (outcome.measurement, outcome.landscape) if result]
     if len(results) + bool(outcome.error) != 1 or any(result.settings != claim.task.settings for result in results):
         raise _invalid_result()

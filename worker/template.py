@@ -21,11 +21,11 @@ def main(parent: str, descriptor: str, slot: str, device: str, confine: str, mem
     process.die_with_parent(int(parent))
     files, scratch, is_confined = Path(slot, FILES), Path(slot, SCRATCH), confine == "1"
     on_gpu = device != "cpu"
-    devices = [*Path("/dev").glob("nvidia*")] if on_gpu else []
-    readable = [files, *map(Path, worker.__path__), *map(Path, ("/sys", "/proc/sys", "/proc/driver") * on_gpu)]
+    readable = [files, *map(Path, worker.__path__)]
+    writable = [scratch, *(process.gpu_files() if on_gpu else ())]
     if is_confined:
         # A child's own folder under /proc does not exist yet. Each narrows this down to that.
-        process.isolate([*readable, Path("/proc")], [scratch, *devices, *[Path("/proc")] * on_gpu])
+        process.isolate([*readable, Path("/proc")], [*writable, *[Path("/proc")] * on_gpu], gpu=on_gpu)
     from worker import child
 
     control, template = socket.socket(fileno=int(descriptor)), os.getpid()
@@ -38,7 +38,7 @@ def main(parent: str, descriptor: str, slot: str, device: str, confine: str, mem
                 # CUDA maps far more than it uses, so there the worker's watch on memory is the only limit.
                 process.limit(None if on_gpu else int(memory), child.FILE_BYTES)
                 if is_confined:
-                    process.isolate(readable, [scratch, *devices, *[Path("/proc/self/task")] * on_gpu])
+                    process.isolate(readable, writable, gpu=on_gpu)
                     process.keep_alone()
                 child.serve_one_job(*pipes, files=files, device=device)
             except BaseException:

@@ -1,12 +1,15 @@
 """What `flatness doctor` examines."""
 
+import os
 import platform
 import shutil
+import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal, NamedTuple
 
 import flatness
+from flatness.cli.supervisor import command_for, variables
 from flatness.errors import named
 from flatness.limits import GIB
 from flatness.locations import data_folder
@@ -23,9 +26,9 @@ class Finding(NamedTuple):
     text: str
 
 
-def examine(server: str | None, broker: str | None) -> Iterator[Finding]:
+def examine(server: str | None, broker: str | None, device: str | None) -> Iterator[Finding]:
     tests: dict[str, Callable[[], tuple[State, str]]] = {
-        "measuring": _measuring,
+        "measuring": partial(_measuring, device),
         "confinement": _confinement,
         "disk": _disk,
     }
@@ -40,15 +43,15 @@ def examine(server: str | None, broker: str | None) -> Iterator[Finding]:
             yield Finding(part, "failed", str(named(error)))
 
 
-def _measuring() -> tuple[State, str]:
-    """A whole measurement of a tiny model, on the default device."""
-    import torch
-
-    model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(144, 2))
-    data = torch.rand(8, 1, 8, 8), torch.arange(8) % 2
-    where = flatness.measure(model, data, allow_chance=True, normalize="none").provenance
-    text = f"Python {platform.python_version()}, torch {torch.__version__}, {where.device}, {usable_cores()} cores."
-    return ("ok", text) if where.lowered else ("warning", f"{text} Models cannot be lowered here, so jobs are slower.")
+def _measuring(device: str | None) -> tuple[State, str]:
+    """The proof that a GPU worker gives at start. Its warnings and its error come on standard error."""
+    environment = os.environ | variables(device=device)
+    done = subprocess.run(command_for("worker.proof"), env=environment, capture_output=True, text=True)
+    complaints = done.stderr.strip().splitlines()
+    if done.returncode:
+        return "failed", "".join(complaints[-1:]).removeprefix("error: ")
+    text = f"{done.stdout.strip()} Python {platform.python_version()}, {usable_cores()} cores."
+    return "warning" if complaints else "ok", " ".join([text, *complaints])
 
 
 def _confinement() -> tuple[State, str]:
@@ -70,7 +73,10 @@ def _broker(url: str) -> tuple[State, str]:
 def _server(url: str) -> tuple[State, str]:
     with flatness.Client(url, retry_seconds=0) as client:
         client.connection.request("GET", "/readyz")
-        devices = [worker.device for worker in client.workers()]
+        workers = client.workers()
+    devices = ", ".join(worker.device for worker in workers if worker.matches_server)
+    others = ", ".join(worker.name for worker in workers if not worker.matches_server)
+    advice = others and f" These have another engine than the server, and get no jobs: {others}. Upgrade them together."
     if not devices:
-        return "failed", "It is ready, but no worker is alive. Start one with `flatness worker`."
-    return "ok", f"It is ready and takes the token. Its workers are on {', '.join(devices)}."
+        return "failed", f"It is ready, but has no worker to run jobs. Start one with `flatness worker`.{advice}"
+    return "warning" if others else "ok", f"It is ready and takes the token. Its workers are on {devices}.{advice}"

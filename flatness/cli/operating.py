@@ -12,6 +12,7 @@ from flatness.reports.wording import Table
 
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="For the files, and by default the database and broker.")]
 Database = Annotated[str | None, Option(metavar="URL", help="postgresql://USER@HOST/NAME. Default: SQLite.")]
+Device = Annotated[str | None, Option(help="cpu or cuda:N. Default: the first GPU that works, or else the CPU.")]
 
 
 def serve(
@@ -31,21 +32,19 @@ def serve(
 def worker(
     server: Annotated[str, Option(metavar="URL")],
     broker: Annotated[str, Option(metavar="URL", help="The same as the server's.")],
-    device: Annotated[str | None, Option(help="cpu or cuda:N. Default: cuda:0 if there is a GPU.")] = None,
+    device: Device = None,
 ) -> None:
     """Run jobs for a server, one at a time. Its token is FLATNESS_TOKEN."""
     from flatness.cli.supervisor import become
     from flatness.client.connection import find_token
-    from flatness.machine import gpu_count
 
-    device = {None: "cuda:0" if device is None and gpu_count() else "cpu", "cuda": "cuda:0"}.get(device, device)
     become("worker", server=server, broker=broker, device=device, token=find_token(server))
 
 
 def workers(server: Server = None, as_json: AsJson = False) -> None:
     """List the live workers."""
     with flatness.Client(server) as client:
-        show_list(client.workers(), ("name", "device", "busy", "confined", "seen"), as_json=as_json)
+        show_list(client.workers(), ("name", "device", "busy", "confined", "matches_server", "seen"), as_json=as_json)
 
 
 def cleanup(
@@ -76,10 +75,11 @@ def restore(folder: Path, data_dir: DataDir = None, database: Database = None) -
 def doctor(
     server: Annotated[str | None, Option(metavar="URL", help="Also examine this server.")] = None,
     broker: Annotated[str | None, Option(metavar="URL", help="Also try this broker.")] = None,
+    device: Device = None,
 ) -> None:
     """Examine this machine, and say what to mend. Exit status 2 if something would stop jobs."""
     from flatness.cli.doctor import examine
 
-    findings = list(examine(server, broker))
+    findings = list(examine(server, broker, device))
     show(Table("", ("Part", "State", "Finding"), [*findings]))
     raise Exit(2 if any(finding.state == "failed" for finding in findings) else 0)

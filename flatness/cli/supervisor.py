@@ -8,7 +8,9 @@ import sys
 import threading
 from typing import NoReturn
 
-from flatness.machine import gpu_count, usable_cores
+from flatness.machine import usable_cores
+from flatness.service.gpus import usable_gpus
+from flatness.service.logs import configure_logs
 from flatness.service.settings import ServerSettings
 
 STOP_SECONDS = 10
@@ -29,11 +31,14 @@ def become(package: str, *arguments: str, **settings: object) -> NoReturn:
 
 def supervise(workers: int | None, **given: object) -> int:
     """Run until a signal comes or the server ends. By default there is a worker per GPU, or else one on the CPU."""
-    settings, gpus, stopping = ServerSettings.load(**given), gpu_count(), threading.Event()
+    settings, stopping = ServerSettings.load(**given), threading.Event()
+    configure_logs(settings)
+    asked = os.environ.get("FLATNESS_DEVICE")
+    devices = [asked] if asked else usable_gpus() if workers != 0 else []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, lambda *_: stopping.set())
-    count = max(gpus, 1) if workers is None else workers
+    count = max(len(devices), 1) if workers is None else workers
     token = settings.worker_token.get_secret_value() if settings.worker_token else secrets.token_urlsafe(32)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
@@ -44,7 +49,7 @@ def supervise(workers: int | None, **given: object) -> int:
         return subprocess.Popen(command_for(package), env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
 
     def start_worker(number: int) -> subprocess.Popen[bytes]:
-        device = os.environ.get("FLATNESS_DEVICE") or (f"cuda:{number}" if number < gpus else "cpu")
+        device = asked or (devices[number] if number < len(devices) else "cpu")
         mine = variables(server=url, broker=settings.broker_url, token=token, device=device, database="")
         threads = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))} if count > 1 else {}
         return start("worker", threads | dict(os.environ) | mine)

@@ -10,6 +10,12 @@ from flatness.schema.results import Landscape, Measurement, Progress
 from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$"), explained("an upload's `id`, which is its SHA-256")]
+DeviceKind = Literal["cpu", "cuda"]
+
+
+def kind_of(device: str) -> DeviceKind:
+    """Of a worker's device, or of a result's."""
+    return "cuda" if device.startswith("cuda") else "cpu"
 
 
 class WorkerInfo(BaseModel):
@@ -18,6 +24,7 @@ class WorkerInfo(BaseModel):
     name: str = Field(pattern=r"^[A-Za-z0-9_.:@-]{1,200}$")
     device: str = Field(pattern=r"^(cpu|cuda:[0-9]{1,2})$")
     confined: bool = Field(description="A worker that cannot confine its child is given only an admin's uploads.")
+    engine: str | None = Field(None, pattern=r"^[0-9a-f]{1,64}$", description="Its engine's revision.")
 
 
 class MeasureTask(BaseModel):

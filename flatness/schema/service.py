@@ -234,6 +234,7 @@ class Worker(WorkerInfo):
 
     seen: datetime
     busy: bool
+    matches_server: bool = Field(True, description="A worker with another engine than the server's is given no job.")
 
 
 class Cleanup(Request):

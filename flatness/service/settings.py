@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import psutil
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from flatness.errors import FlatnessError
@@ -12,6 +12,9 @@ from flatness.limits import GIB
 from flatness.locations import cache_folder, data_folder
 
 Secret = Annotated[SecretStr, Field(min_length=1)]
+Device = Annotated[
+    str, Field(pattern=r"^(cpu|cuda:[0-9]{1,2})$"), BeforeValidator(lambda name: "cuda:0" if name == "cuda" else name)
+]
 
 
 class Environment(BaseSettings):
@@ -54,15 +57,20 @@ class ServerSettings(Environment):
         return self.broker.get_secret_value() if self.broker else f"filesystem://{self.data_dir.absolute()}/broker"
 
 
-class WorkerSettings(Environment):
-    server: str
-    broker: SecretStr
-    token: Secret
-    device: str = Field("cpu", pattern=r"^(cpu|cuda:[0-9]{1,2})$")
-    cache_dir: Path = Field(default_factory=cache_folder)
-    cache_bytes: int = Field(20 * GIB, ge=0)
-    heartbeat_file: Path | None = None
+class SlotSettings(Environment):
+    """Where jobs run, and within what limits."""
+
+    device: Device | None = None
     confine: bool = True
     job_seconds: float = Field(24 * 3600, gt=0)
     stall_seconds: float = Field(600, gt=0)
     job_memory_bytes: int = Field(default_factory=lambda: int(0.8 * psutil.virtual_memory().total), gt=0)
+
+
+class WorkerSettings(SlotSettings):
+    server: str
+    broker: SecretStr
+    token: Secret
+    cache_dir: Path = Field(default_factory=cache_folder)
+    cache_bytes: int = Field(20 * GIB, ge=0)
+    heartbeat_file: Path | None = None

@@ -87,9 +87,11 @@ def test_a_job_whose_process_keeps_dying_fails_after_three_tries(strict, late):
 
 
 def test_the_child_sees_no_token_and_dies_with_its_worker(strict):
-    worker = strict.add_worker("doomed")
+    worker = strict.add_worker("doomed", strict=1)
     processes = eventually(lambda: worker.descendants()[1:] and worker.descendants())
-    assert not any(name.startswith("FLATNESS") for process in processes for name in process.environ())
+    for process in processes:
+        assert {name for name in process.environ() if name.startswith("FLATNESS")} == {"FLATNESS_STRICT"}
+        assert process.environ()["TORCH_DISABLE_NATIVE_JIT"] == "1"
     worker.kill()
     eventually(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in processes), 10)
 
@@ -135,6 +137,43 @@ def test_confined_code_can_do_only_what_a_job_needs(tmp_path):
         command = [sys.executable, "-c", "import encodings.idna\n" + ATTEMPTS, tmp_path, str(listener.getsockname()[1])]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["read its file", "write scratch", "start a thread"]
+
+
+NEEDS_OF_CUDA = """
+import errno, os, socket, sys, threading
+from pathlib import Path
+from flatness.service.confinement import process
+
+root, gpu = Path(sys.argv[1]), sys.argv[2] == "gpu"
+files = process.gpu_files(root) if gpu else []
+process.isolate([Path("/proc")], [*files, *[Path("/proc")] * gpu], gpu=gpu)  # as the template, and then its child
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+process.isolate([], files, gpu=gpu)
+print(errno.errorcode[socket.socket(socket.AF_UNIX).connect_ex(str(root / "socket"))])
+thread = f"/proc/self/task/{threading.get_native_id()}/comm"
+for path, mode in {"/proc/devices": "r", thread: "w", **dict.fromkeys(sys.argv[3:], "r+")}.items():
+    try:
+        print(Path(open(root / path, mode).name).name)
+    except PermissionError:
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("device", "allowed"), [("cpu", "EPERM"), ("gpu", "ENOENT devices comm nvidia-uvm dxg cuda.shm")]
+)
+def test_only_a_gpus_child_gets_what_cuda_needs_and_it_reaches_no_socket_either(tmp_path, device, allowed):
+    (tmp_path / "dev" / "shm").mkdir(parents=True)
+    files = ("dev/nvidia-uvm", "dev/dxg", "dev/shm/cuda.shm", "dev/shm/another-programs")
+    for name in files:
+        (tmp_path / name).touch()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(tmp_path / "socket"))
+        listener.listen()
+        command = [sys.executable, "-c", NEEDS_OF_CUDA, tmp_path, device, *files]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.split() == allowed.split()
 
 
 def test_a_worker_that_cannot_confine_says_so(strict):

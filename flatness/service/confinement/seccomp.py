@@ -27,9 +27,9 @@ class Rule(NamedTuple):
 
 ISOLATION = (
     Rule("execve execveat"),
-    # CUDA opens a Unix socket of its own. Without these calls it can reach nobody.
+    # CUDA opens a Unix socket of its own. Without these calls and `connect` it can reach nobody.
     Rule("socket", Test(0, NOT_EQUAL, socket.AF_UNIX)),
-    Rule("connect accept accept4 sendto sendmsg sendmmsg io_uring_setup"),
+    Rule("accept accept4 sendto sendmsg sendmmsg io_uring_setup"),
     Rule("ptrace process_vm_readv process_vm_writev process_madvise pidfd_open pidfd_getfd pidfd_send_signal"),
     Rule("kill tkill rt_sigqueueinfo rt_tgsigqueueinfo setpriority"),
     Rule("unshare setns mount bpf perf_event_open userfaultfd keyctl add_key request_key"),
@@ -38,6 +38,9 @@ ISOLATION = (
     Rule("chmod fchmod fchmodat fchmodat2 chown fchown lchown fchownat truncate utime utimes utimensat futimesat"),
     Rule("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"),
 )
+NO_CONNECTION = Rule("connect")
+# CUDA looks for its multi-process service at start. It goes on if there is none, but fails if it is denied.
+NOBODY_THERE = Rule("connect", error=errno.ENOENT)
 
 
 def solitude() -> tuple[Rule, ...]:
