@@ -32,10 +32,12 @@ class Services:
         self.checkpoints = Checkpoints(self.database, self.files)
         self.datasets = Datasets(self.database, self.files)
         self.jobs = Jobs(self.database, queue, self.datasets)
-        self.leases = Leases(self.database, queue, settings.lease_seconds)
         self.baselines = Baselines(self.database)
         self.checks = Checks(self.database, queue, self.datasets)
         self.studies = Studies(self.database, queue, self.datasets)
+        self.leases = Leases(self.database, queue, settings.lease_seconds, self.checks.follow)
+        self.leases.adopt_queued()
+        self.studies.renew_unfinished()
 
     def close(self) -> None:
         self.wakeups.close()

@@ -103,6 +103,7 @@ def crowd(cluster: Cluster) -> None:
     def work(number: int) -> float:
         time.sleep(random.Random(number).uniform(0, 10))
         started, info = time.monotonic(), {"name": f"simulated-{number}", "device": "cpu", "confined": True}
+        info["engine"] = measurement.provenance.engine
         with connection(cluster) as http:
             for _ in range(4):
                 claim = http.post("/v1/workers/claim", json=info).raise_for_status().json()

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from flatness.decisions.fingerprint import fingerprint, retake_settings
 from flatness.decisions.gate.comparison import compare
 from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
-from flatness.decisions.gate.looks import plan_looks
+from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.decisions.studies.naming import labels_in, names_of
 from flatness.decisions.studies.parts import plan_parts
 from flatness.decisions.studies.summary import summarise
@@ -23,6 +24,7 @@ from flatness.inputs.datasets.sources import Data, open_for, open_split, usual_e
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import decoding_in, settings_in
 from flatness.schema.keywords import LandscapeKeywords, MeasureKeywords, showing
+from flatness.schema.leases import kind_of
 from flatness.schema.results import Landscape, Measurement, OnProgress
 from flatness.schema.settings import LandscapeSettings, Settings
 from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
@@ -75,19 +77,28 @@ def check(
         baseline = LocalBaselines().checkpoint(baseline)
     baseline_sha256 = file_sha256(Path(baseline)) if isinstance(baseline, str | os.PathLike) else None
     split, settings = open_for(data, Settings, options)
-    for look in plan_looks(settings, len(split), policy, has_baseline=baseline is not None):
-        run = partial(measure_split, split=split, settings=look.settings, device=device)
-        sides = 1 + (baseline is not None)
-        candidate, reference = run(model, on_progress=part_of(on_progress, f"look {look.number}", 0, sides)), None
-        if baseline is not None:
-            work = partial(run, baseline, on_progress=part_of(on_progress, f"look {look.number}, baseline", 1, sides))
-            where = candidate.provenance
-            key = (baseline_sha256, where.sample_sha256, where.device, where.versions, look.settings)
-            try:
-                reference = remembered(work, *key) if baseline_sha256 else work()
-            except FlatnessError as error:
-                raise error.about("The baseline") from error
-        comparison = compare(candidate, reference, policy, look)
+
+    def take(look: Look) -> tuple[Measurement, Measurement | None]:
+        run, name = partial(measure_split, split=split, settings=look.settings), f"look {look.number}"
+        candidate = run(model, device=device, on_progress=part_of(on_progress, name, 0, 1 + (baseline is not None)))
+        if baseline is None:
+            return candidate, None
+        where, report = candidate.provenance, part_of(on_progress, f"{name}, baseline", 1, 2)
+        work = partial(run, baseline, device=where.device.split()[0], on_progress=report)
+        key = baseline_sha256 and fingerprint(
+            baseline_sha256, where.sample_sha256, look.settings, kind_of(where.device)
+        )
+        try:
+            return candidate, remembered(work, key) if key else work()
+        except FlatnessError as error:
+            raise error.about("The baseline") from error
+
+    looks = partial(plan_looks, available=len(split), policy=policy, has_baseline=baseline is not None)
+    for index in range(len(looks(settings))):
+        pair = take(looks(settings)[index])
+        if again := retake_settings(settings, *pair):
+            settings, pair = again, take(looks(again)[index])
+        comparison = compare(*pair, policy, looks(settings)[index])
         if comparison.verdict != "undecided":
             break
     return comparison

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from itertools import permutations
+from typing import get_args
 
 from sqlalchemy import or_, select
 from sqlalchemy.orm import Session, aliased
@@ -9,16 +11,19 @@ from sqlalchemy.orm import Session, aliased
 from app.checkpoints.service import checkpoint_row
 from app.checks.baselines import baseline_row
 from app.datasets.service import Datasets
-from app.jobs.queue import Order, Purpose, Queue
+from app.jobs.pool import live_workers, served_on
+from app.jobs.queue import Order, Purpose, Queue, checks_of
 from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
 from app.storage.tables import CheckRow, JobRow
+from flatness.decisions.fingerprint import retake_settings
 from flatness.decisions.gate.comparison import compare
 from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.errors import FlatnessError, named
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import usual_epsilon
+from flatness.schema.leases import DeviceKind
 from flatness.schema.service import Check, CheckRequest, Page, Status
 from flatness.schema.settings import ResolvedSettings, Settings
 
@@ -50,8 +55,7 @@ class Checks:
                     idempotency_key=key,
                 )
                 self._queue.require_modest(_looks(check)[-1].settings)
-                self._take(session, check, _looks(check)[0])
-                session.add(check)
+                self._take(session, check, 1)
         self.advance()
         return self.get(project, check.id)
 
@@ -59,7 +63,23 @@ class Checks:
         """Judge every look whose jobs have ended. Any server may call this at any time."""
         while due := self._due():
             for check in due:
-                self._record(check.id, check.look, self._judged(check))
+                self._record(check, self._judged(check))
+
+    def follow(self, session: Session, job: JobRow) -> None:
+        """`job` has started. Its checks that had no kind of device now have that one, for both sides."""
+        for check in session.scalars(checks_of(job).filter_by(device_kind=None)).all():
+            check.device_kind = job.device_kind
+            self._take(session, check, check.look)
+
+    def move_stranded(self) -> None:
+        """A check that waits for a kind of worker that has gone starts again, on the kind that is there."""
+        with self._database.read() as session:
+            if not _stranded(session):
+                return
+        with self._database.write() as session:
+            for check, kind in _stranded(session).items():
+                check.device_kind = kind
+                self._take(session, check, 1)
 
     def get(self, project: str, identifier: str) -> Check:
         with self._database.read() as session:
@@ -92,7 +112,8 @@ class Checks:
         with self._database.read() as session:
             return session.scalars(query.where(or_(both, ours.status.in_(lost), theirs.status.in_(lost)))).all()
 
-    def _judged(self, check: CheckRow) -> Comparison | FlatnessError:
+    def _judged(self, check: CheckRow) -> Comparison | ResolvedSettings | FlatnessError:
+        """The verdict on the look, or the settings to take it again with."""
         with self._database.read() as session:
             candidate, *baseline = _jobs(session, check)
             if error := failure_of(candidate):
@@ -100,8 +121,9 @@ class Checks:
             if baseline and (error := failure_of(baseline[0])):
                 return error.about("The baseline")
             try:
-                ours, theirs = measurement_of(session, candidate), baseline and measurement_of(session, baseline[0])
-                return compare(ours, theirs or None, Policy.parse(check.policy), _looks(check)[check.look - 1])
+                pair = measurement_of(session, candidate), measurement_of(session, baseline[0]) if baseline else None
+                again = retake_settings(ResolvedSettings.parse(check.settings), *pair)
+                return again or compare(*pair, Policy.parse(check.policy), _looks(check)[check.look - 1])
             except (
                 FlatnessError,
                 ValueError,
@@ -110,27 +132,40 @@ class Checks:
             ) as error:  # one bad result must not stop the rest
                 return named(error)
 
-    def _record(self, identifier: str, look: int, judged: Comparison | FlatnessError) -> None:
+    def _record(self, due: CheckRow, judged: Comparison | ResolvedSettings | FlatnessError) -> None:
         with self._database.write() as session:
-            check = session.get(CheckRow, identifier)
-            if check is None or (check.status, check.look) != ("running", look):
+            check = session.get(CheckRow, due.id)
+            if check is None or check.status != "running" or _sides(check) != _sides(due):
                 return  # another thread or server was quicker
             if isinstance(judged, FlatnessError):
                 check.error = judged.problem.model_dump()
                 self._end(session, check, "failed")
-            elif judged.verdict == "undecided" and look < len(_looks(check)):
-                self._take(session, check, _looks(check)[look])
+            elif isinstance(judged, ResolvedSettings):
+                check.settings = judged.model_dump()
+                self._take(session, check, check.look)
+            elif judged.verdict == "undecided" and check.look < len(_looks(check)):
+                self._take(session, check, check.look + 1)
             else:
                 check.result = judged.model_dump()
                 self._end(session, check, "succeeded")
 
-    def _take(self, session: Session, check: CheckRow, look: Look) -> None:
-        def job_for(checkpoint: str) -> str:
-            order = Order(check.project, checkpoint, check.dataset, check.dataset_sha256, look.settings, check.device)
-            return self._queue.enqueue(session, order, Purpose.CHECK, was_admitted=look.number > 1).id
+    def _take(self, session: Session, check: CheckRow, look: int) -> None:
+        """Put the jobs of `look`, on one kind of device, in place of the check's present ones."""
+        settings, before = _looks(check)[look - 1].settings, _jobs(session, check)
 
-        check.look, check.candidate_job = look.number, job_for(check.checkpoint)
+        def job_for(checkpoint: str) -> str:
+            order = Order(check.project, checkpoint, check.dataset, check.dataset_sha256, settings, check.device)
+            return self._queue.enqueue(session, order, Purpose.CHECK, check.device_kind, was_admitted=bool(before)).id
+
+        check.look, check.candidate_job = look, job_for(check.checkpoint)
         check.baseline_job = check.baseline_checkpoint and job_for(check.baseline_checkpoint)
+        session.add(check)
+        for job in before:
+            self._queue.release(session, job)
+        # A job that is stored or under way decides the kind. The baseline's goes first, as it serves many checks.
+        if check.device_kind is None and (kinds := [j.device_kind for j in _jobs(session, check) if j.device_kind]):
+            check.device_kind = kinds[-1]
+            self._take(session, check, look)
 
     def _end(self, session: Session, check: CheckRow, status: Status) -> None:
         check.status = status
@@ -144,8 +179,27 @@ def _looks(check: CheckRow) -> list[Look]:
     return plan_looks(settings, check.available, policy, has_baseline=check.baseline_checkpoint is not None)
 
 
+def _sides(check: CheckRow) -> list[str]:
+    return [job for job in (check.candidate_job, check.baseline_job) if job]
+
+
 def _jobs(session: Session, check: CheckRow) -> list[JobRow]:
-    return [session.get_one(JobRow, job) for job in (check.candidate_job, check.baseline_job) if job]
+    return [session.get_one(JobRow, job) for job in _sides(check)]
+
+
+def _stranded(session: Session) -> dict[CheckRow, DeviceKind]:
+    """Checks with a queued job that only workers of the other kind could run, and that kind."""
+    workers = live_workers(session)
+    waiting = select(CheckRow).filter_by(status="running", device="any")
+    waiting = waiting.join(JobRow, JobRow.id.in_([CheckRow.candidate_job, CheckRow.baseline_job]))
+    waiting = waiting.where(JobRow.status == "queued")
+    return {
+        check: other
+        for kind, other in permutations(get_args(DeviceKind))
+        for check in session.scalars(
+            waiting.where(CheckRow.device_kind == kind, ~served_on(workers, kind), served_on(workers, other))
+        )
+    }
 
 
 def _shown(session: Session, check: CheckRow) -> Check:

@@ -1,43 +1,54 @@
 """Jobs as workers see them. A job belongs to one attempt at a time, for as long as that attempt renews its lease."""
 
 import logging
+from collections.abc import Callable
 from datetime import timedelta
 
-from sqlalchemy import ColumnElement, delete, func, select
+from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
 
 from app.access.tokens import Caller
-from app.jobs.queue import Queue
+from app.jobs.pool import entrusted_to, live_workers
+from app.jobs.queue import Order, Queue, bind, loosen
 from app.storage.database import Database
 from app.storage.tables import DetailRow, JobRow, WorkerRow, now
 from flatness.errors import FlatnessError
-from flatness.schema.leases import Claim, Outcome, Renewal, WorkerInfo
+from flatness.revision import engine_revision
+from flatness.schema.leases import Claim, Outcome, Renewal, WorkerInfo, kind_of
 from flatness.schema.service import ALL_PROJECTS, Worker
 
 MOST_CRASHES = 3  # of a job's child process
 MOST_LAPSES = 10  # of its lease: a lost worker is seldom the job's fault
-SILENT_SECONDS = 20  # after which a worker counts as gone
 
 log = logging.getLogger(__name__)
 
 
 class Leases:
-    def __init__(self, database: Database, queue: Queue, lease_seconds: float) -> None:
+    def __init__(
+        self, database: Database, queue: Queue, lease_seconds: float, on_start: Callable[[Session, JobRow], None]
+    ) -> None:
+        """`on_start` is called within each claim, once the job is bound to its worker's kind of device."""
         self._database, self._queue, self._length = database, queue, timedelta(seconds=lease_seconds)
+        self._on_start, self._engine = on_start, engine_revision()
 
     def claim(self, worker: WorkerInfo, caller: Caller) -> Claim | None:
+        if worker.engine != self._engine:
+            self.heartbeat(worker, caller)
+            raise self._mismatch(f"The worker's engine is {worker.engine or 'older'}")
         with self._database.write() as session:
-            _seen(session, worker, caller)
+            row = _seen(session, worker, caller)
             # A worker that asks for a job holds none, so the answer to its last claim never reached it.
             for job in session.scalars(
                 select(JobRow).filter_by(status="running", worker=worker.name, holder=caller.id)
             ):
                 self._lapse(session, job)
-            chosen = _next_job(session, worker, caller)
+            chosen = _next_job(session, row)
             if chosen is None:
                 return None
             chosen.status, chosen.attempt, chosen.started = "running", chosen.attempt + 1, now()
             chosen.worker, chosen.holder, chosen.lease_ends = worker.name, caller.id, now() + self._length
+            bind(session, chosen, kind_of(worker.device))
+            self._on_start(session, chosen)
         log.info("Job started", extra={"job": chosen.id, "attempt": chosen.attempt, "worker": worker.name})
         return Claim(
             job=chosen.id,
@@ -66,8 +77,14 @@ class Leases:
         details = measurement and measurement.model_dump(include={"per_example", "pictures"})
         with self._database.write() as session:
             job = _held(session, identifier, outcome.attempt, caller)
-            if result := (measurement.result if measurement else outcome.landscape):
-                if result.settings.model_dump(mode="json") != job.settings:
+            result = measurement.result if measurement else outcome.landscape
+            made = result and result.provenance
+            # As when the server was upgraded while the job ran.
+            if made and (made.engine, kind_of(made.device)) != (self._engine, job.device_kind):
+                error = self._mismatch(f"The result is from the engine {made.engine} on {kind_of(made.device)}")
+                result, outcome = None, Outcome(attempt=outcome.attempt, error=error.problem, retry=True)
+            if result:
+                if result.settings != Order.of(job).settings:
                     raise FlatnessError("invalid_request", "The result was made under other settings than the job's.")
                 job.result = result.model_dump()
                 if details:
@@ -91,26 +108,43 @@ class Leases:
             for job in session.scalars(lapsed):
                 self._lapse(session, job)
 
+    def adopt_queued(self) -> None:
+        """At start. Jobs that an earlier release queued will be run by this engine, so they get its fingerprints."""
+        with self._database.write() as session:
+            for job in session.scalars(select(JobRow).filter_by(status="queued")).all():
+                loosen(session, job)
+
     def heartbeat(self, worker: WorkerInfo, caller: Caller) -> None:
         with self._database.write() as session:
             _seen(session, worker, caller)
 
     def workers(self, project: str | None = None) -> list[Worker]:
         """Those that are alive, and that serve `project` if one is given."""
-        alive = select(WorkerRow).where(WorkerRow.seen > now() - timedelta(seconds=SILENT_SECONDS))
         with self._database.read() as session:
             busy = {*session.scalars(select(JobRow.worker).filter_by(status="running"))}
             return [
-                Worker(name=row.name, device=row.device, confined=row.confined, seen=row.seen, busy=row.name in busy)
-                for row in session.scalars(alive.order_by(WorkerRow.name))
+                Worker(
+                    **{name: getattr(row, name) for name in (*WorkerInfo.model_fields, "seen")},
+                    busy=row.name in busy,
+                    matches_server=row.engine == self._engine,
+                )
+                for row in live_workers(session)
                 if project is None or row.project in (project, ALL_PROJECTS)
             ]
+
+    def serving(self, project: str | None = None) -> list[Worker]:
+        """Those of `workers` that are given jobs."""
+        return [worker for worker in self.workers(project) if worker.matches_server]
 
     def queued(self) -> dict[str, int]:
         """By the device that the jobs ask for."""
         with self._database.read() as session:
             counts = select(JobRow.device, func.count()).filter_by(status="queued").group_by(JobRow.device)
             return dict(session.execute(counts).all())
+
+    def _mismatch(self, finding: str) -> FlatnessError:
+        detail = f"{finding}, and the server's is {self._engine}. Install the same release of flatness on both."
+        return FlatnessError("engine_mismatch", detail, 409)
 
     def _lapse(self, session: Session, job: JobRow) -> None:
         job.lapses += 1
@@ -125,15 +159,10 @@ class Leases:
         return self._queue.end(session, job, "failed", error.problem)
 
 
-def _next_job(session: Session, worker: WorkerInfo, caller: Caller) -> JobRow | None:
+def _next_job(session: Session, worker: WorkerRow) -> JobRow | None:
     """Projects take turns: the one that has gone longest without a start is next."""
-    fits: list[ColumnElement[bool]] = [JobRow.status == "queued"]
-    if caller.role == "worker" and caller.project != ALL_PROJECTS:
-        fits.append(JobRow.project == caller.project)
-    if worker.device == "cpu":
-        fits.append(JobRow.device != "gpu")
-    if not worker.confined:
-        fits.append(JobRow.by_admin.is_(True))
+    on_its_kind = or_(JobRow.device_kind.is_(None), JobRow.device_kind == kind_of(worker.device))
+    fits = (JobRow.status == "queued", on_its_kind, entrusted_to(worker.project, worker.confined))
     projects = session.scalars(select(JobRow.project).where(*fits).distinct()).all()
 
     def last_turn(project: str) -> float:
@@ -153,10 +182,11 @@ def _held(session: Session, identifier: str, attempt: int, caller: Caller) -> Jo
     return job
 
 
-def _seen(session: Session, worker: WorkerInfo, caller: Caller) -> None:
+def _seen(session: Session, worker: WorkerInfo, caller: Caller) -> WorkerRow:
     row = session.scalar(select(WorkerRow).filter_by(name=worker.name))
     if row is None:
         session.execute(delete(WorkerRow).where(WorkerRow.seen < now() - timedelta(days=1)))
         session.add(row := WorkerRow(name=worker.name))
     row.project = caller.project if caller.role == "worker" else ALL_PROJECTS
-    row.device, row.confined, row.seen = worker.device, worker.confined, now()
+    row.device, row.confined, row.engine, row.seen = worker.device, worker.confined, worker.engine, now()
+    return row

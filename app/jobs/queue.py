@@ -1,22 +1,22 @@
 """Putting jobs into the queue and ending them, inside a caller's transaction."""
 
-import hashlib
-import json
 import logging
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Self, get_args
 
-from sqlalchemy import event, func, or_, select
+from sqlalchemy import Select, event, func, or_, select
 from sqlalchemy.orm import Session
 
-import flatness
 from app.checkpoints.service import checkpoint_row
 from app.http.waiting import Endings
 from app.jobs.wakeups import Wakeups
 from app.storage.queries import of_project
 from app.storage.tables import CheckRow, JobRow, StudyJobRow, StudyRow, now
+from flatness.decisions.fingerprint import fingerprint
 from flatness.errors import FlatnessError, ProblemDetails
 from flatness.presets import likely_passes
+from flatness.schema.leases import DeviceKind
 from flatness.schema.service import UNFINISHED, Status
 from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings, Settings
 from flatness.service.settings import ServerSettings
@@ -43,21 +43,42 @@ class Order:
     settings: ResolvedSettings | ResolvedLandscapeSettings
     device: str
 
-    @property
-    def fingerprint(self) -> str:
-        parts = (flatness.__version__, self.checkpoint, self.dataset_sha256, self.device, self.settings.model_dump())
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    @classmethod
+    def of(cls, job: JobRow) -> Self:
+        """Settings that an earlier release stored get the defaults of the fields that they lack."""
+        settings = (ResolvedSettings if job.kind == "measure" else ResolvedLandscapeSettings).parse(job.settings)
+        return cls(job.project, job.checkpoint, job.dataset, job.dataset_sha256, settings, job.device)
+
+    def fingerprint(self, kind: DeviceKind | None) -> str:
+        """A job that waits for a GPU is kept apart from one that need not."""
+        return f"{self.device}:{fingerprint(self.checkpoint, self.dataset_sha256, self.settings, kind)}"
+
+    def job(self, session: Session, kind: DeviceKind | None) -> JobRow | None:
+        """The one for this order that is bound to `kind`."""
+        return session.scalar(of_project(JobRow, self.project, fingerprint=self.fingerprint(kind)))
 
 
 class Queue:
     def __init__(self, settings: ServerSettings, wakeups: Wakeups, endings: Endings) -> None:
         self._settings, self._wakeups, self._endings = settings, wakeups, endings
 
-    def enqueue(self, session: Session, order: Order, purpose: Purpose, *, was_admitted: bool = False) -> JobRow:
-        """A new job, or the one that an identical order made. Later steps of accepted work `was_admitted`."""
+    def enqueue(
+        self,
+        session: Session,
+        order: Order,
+        purpose: Purpose,
+        kind: DeviceKind | None = None,
+        *,
+        was_admitted: bool = False,
+    ) -> JobRow:
+        """A new job, or the one that an identical order made, on `kind` of device if that is given.
+
+        Later steps of accepted work `was_admitted`.
+        """
         checkpoint = checkpoint_row(session, order.project, order.checkpoint)
         checkpoint.used = now()
-        job = session.scalar(of_project(JobRow, order.project, fingerprint=order.fingerprint))
+        found = (order.job(session, each) for each in (*([kind] if kind else get_args(DeviceKind)), None))
+        job = next(filter(None, found), None)
         if job is None:
             if not was_admitted:
                 self.require_modest(order.settings)
@@ -72,19 +93,21 @@ class Queue:
                 dataset_sha256=order.dataset_sha256,
                 device=order.device,
                 by_admin=checkpoint.by_admin,
-                fingerprint=order.fingerprint,
                 submitted_directly=False,
                 priority=purpose,
             )
             session.add(job)
             session.flush()
             self.requeue(session, job)
+        if kind and job.device_kind is None:
+            bind(session, job, kind)
         job.priority, job.by_admin = min(job.priority, int(purpose)), checkpoint.by_admin
         job.submitted_directly |= purpose is Purpose.JOB
         return job
 
     def requeue(self, session: Session, job: JobRow) -> None:
         job.status, job.holder, job.lease_ends, job.progress = "queued", None, None, None
+        loosen(session, job)
         event.listen(session, "after_commit", lambda _: self._wakeups.send(job.device))
         log.info("Job queued", extra={"job": job.id, "project": job.project})
 
@@ -105,6 +128,8 @@ class Queue:
         """A check or study no longer wants `job`. Cancel it, unless somebody else does."""
         if job.status in UNFINISHED and not job.submitted_directly and not is_wanted(session, job):
             self.end(session, job, "cancelled")
+        elif job.status == "queued":
+            loosen(session, job)
 
     def require_modest(self, settings: ResolvedSettings | ResolvedLandscapeSettings) -> None:
         work = int(settings.examples * likely_passes(settings))
@@ -127,11 +152,29 @@ class Queue:
             )
 
 
+def bind(session: Session, job: JobRow, kind: DeviceKind | None) -> None:
+    """Keep `job` for one kind of device, or with None for any. It gets this engine's fingerprint, if that is free."""
+    order = Order.of(job)
+    is_free = order.job(session, kind) in (None, job)
+    job.device_kind, job.fingerprint = kind, order.fingerprint(kind) if is_free else None
+
+
+def loosen(session: Session, job: JobRow) -> None:
+    """Bind a queued job no more than its request and its checks need."""
+    needed = session.scalar(checks_of(job).with_only_columns(func.max(CheckRow.device_kind)))
+    bind(session, job, "cuda" if job.device == "gpu" else needed)
+
+
+def checks_of(job: JobRow) -> Select[CheckRow]:
+    """Those that have not ended."""
+    sides = or_(CheckRow.candidate_job == job.id, CheckRow.baseline_job == job.id)
+    return select(CheckRow).where(CheckRow.status == "running", sides)
+
+
 def is_wanted(session: Session, job: JobRow, *, by_any_study: bool = False) -> bool:
     """By a check that has not ended, or by a study that is not cancelled."""
-    checks = select(CheckRow.id).filter_by(status="running")
     studies = select(StudyJobRow.id).filter_by(job=job.id).join(StudyRow)
     return bool(
-        session.scalar(checks.where(or_(CheckRow.candidate_job == job.id, CheckRow.baseline_job == job.id)))
+        session.scalar(checks_of(job))
         or session.scalar(studies if by_any_study else studies.where(~StudyRow.cancelled))
     )

@@ -17,7 +17,7 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 @router.get("/jobs")
 def jobs(viewer: Viewer, paging: PageQuery, services: Served, status: Status | None = None) -> Response:
-    page, workers = services.jobs.list(viewer.project, paging, status), services.leases.workers(viewer.project)
+    page, workers = services.jobs.list(viewer.project, paging, status), services.leases.serving(viewer.project)
     return viewer.render("jobs", page=page, status=status, workers=workers)
 
 
@@ -40,7 +40,7 @@ def compare_jobs(viewer: Viewer, services: Served, job: Annotated[list[str], Que
 def job(job_id: str, viewer: Viewer, services: Served) -> Response:
     found = services.jobs.get(viewer.project, job_id)
     pictures = services.jobs.pictures(found) if found.result else []
-    return viewer.render("job", job=found, pictures=pictures, workers=services.leases.workers(viewer.project))
+    return viewer.render("job", job=found, pictures=pictures, workers=services.leases.serving(viewer.project))
 
 
 @router.get("/checks")

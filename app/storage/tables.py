@@ -5,8 +5,10 @@ import time
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, TypeDecorator, UniqueConstraint
+from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, TypeDecorator, UniqueConstraint
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from flatness.schema.leases import DeviceKind
 
 Json = dict[str, Any]
 
@@ -34,7 +36,7 @@ class Moment(TypeDecorator[datetime]):
 
 
 class Row(DeclarativeBase):
-    type_annotation_map: ClassVar = {datetime: Moment, Json: JSON(none_as_null=True)}
+    type_annotation_map: ClassVar = {datetime: Moment, Json: JSON(none_as_null=True), DeviceKind: String}
 
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id, sort_order=-1)
     created: Mapped[datetime] = mapped_column(default=now, sort_order=-1)
@@ -93,7 +95,8 @@ class JobRow(Owned):
     checkpoint_name: Mapped[str]
     dataset: Mapped[str]
     dataset_sha256: Mapped[str]
-    device: Mapped[str]
+    device: Mapped[str]  # as it was asked for
+    device_kind: Mapped[DeviceKind | None]  # that it is bound to: by that request, by a check, or by its worker
     by_admin: Mapped[bool]
     # An identical request gets this job. One that fails or is cancelled gives its fingerprint up.
     fingerprint: Mapped[str | None]
@@ -128,6 +131,7 @@ class WorkerRow(Owned):
     name: Mapped[str] = mapped_column(unique=True)
     device: Mapped[str]
     confined: Mapped[bool]
+    engine: Mapped[str | None]
     seen: Mapped[datetime]
 
 
@@ -155,6 +159,7 @@ class CheckRow(Owned):
     dataset_sha256: Mapped[str]
     available: Mapped[int]  # examples in the split
     device: Mapped[str]
+    device_kind: Mapped[DeviceKind | None]  # of all its jobs, from when the first has one
     settings: Mapped[Json]
     policy: Mapped[Json]
     labels: Mapped[Json]

@@ -1,6 +1,7 @@
 """A study is a set of ordinary jobs, which any worker may take. Its result is worked out from them when it is read."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -16,6 +17,7 @@ from flatness.decisions.studies.naming import labels_in
 from flatness.decisions.studies.parts import plan_parts
 from flatness.decisions.studies.summary import summarise
 from flatness.errors import FlatnessError
+from flatness.revision import engine_revision
 from flatness.schema.datasets import BUILT_IN, dataset_name, usual_epsilon
 from flatness.schema.service import UNFINISHED, Dataset, Page, Status, Study, StudyEntry, StudyRequest
 from flatness.schema.settings import ResolvedSettings, Settings
@@ -83,6 +85,17 @@ class Studies:
             self._close(session, study, cancel=True)
             session.execute(delete(StudyJobRow).filter_by(study=study.id))
             session.delete(study)
+
+    def renew_unfinished(self) -> None:
+        """At start. A study that has not ended measures again what another engine measured, so that it ranks alike."""
+        waiting = select(StudyJobRow.study).join(JobRow).where(JobRow.status.in_(UNFINISHED))
+        unfinished = select(StudyRow).where(~StudyRow.cancelled, StudyRow.open | StudyRow.id.in_(waiting))
+        with self._database.write() as session:
+            for study in session.scalars(unfinished).all():
+                for link, job in _jobs(session, study):
+                    if job.result and job.result["provenance"].get("engine") != engine_revision():
+                        with suppress(FlatnessError):  # the checkpoint was deleted, so its result is all there is
+                            link.job = self._queue.enqueue(session, Order.of(job), Purpose.STUDY, was_admitted=True).id
 
     def _train(self, project: str, request: StudyRequest) -> Dataset | None:
         if request.train_dataset is None:

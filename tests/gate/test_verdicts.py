@@ -6,13 +6,14 @@ import torch
 
 import flatness
 from flatness import library
+from flatness.decisions import fingerprint
 from flatness.decisions.gate.comparison import compare
 from flatness.decisions.gate.local import LocalBaselines
 from flatness.decisions.gate.looks import plan_looks
 from flatness.schema.checks import Policy
 from flatness.schema.results import PerExample
 from flatness.schema.settings import ResolvedSettings
-from tests.material import QUICK, TEST_DATA, refused
+from tests.material import QUICK, TEST_DATA, labelled_by, refused, small_cnn
 
 STRICT = Policy.parse(
     {
@@ -95,6 +96,32 @@ def test_the_overfitted_checkpoint_regresses_and_its_baseline_is_measured_once(m
     assert rises == sorted(rises, reverse=True)
 
 
+def test_a_look_whose_sides_searched_in_two_precisions_is_taken_again_in_float32(monkeypatch):
+    measure, asked, candidate = library.measure_split, [], small_cnn()
+
+    def on_a_processor_that_favours_one_model(model, settings, **rest):
+        asked.append(settings.precision)
+        found = measure(model, settings=settings, **rest)
+        found.provenance.search_precision = (
+            "bfloat16" if (model, settings.precision) == (candidate, "auto") else "float32"
+        )
+        return found
+
+    monkeypatch.setattr(library, "measure_split", on_a_processor_that_favours_one_model)
+    options = {"examples": 4, "measures": "robust_loss", "allow_chance": True, "normalize": "none"}
+    policy = {"looks": 2, "limits": {"robust_error": 0.5}, "confidence": 0.9999}  # too few examples can tell
+    found = flatness.check(candidate, labelled_by(candidate), baseline=small_cnn(), policy=policy, **options)
+    assert asked == ["auto"] * 2 + ["float32"] * 4
+    assert (found.looks, found.candidate.provenance.search_precision) == (2, "float32")
+
+
+def test_a_baseline_that_another_engine_measured_is_measured_again(monkeypatch, tmp_path, late):
+    for revision in ("one", "another"):
+        monkeypatch.setattr(fingerprint, "engine_revision", lambda revision=revision: revision)
+        flatness.check(late, TEST_DATA, baseline=late, measures="robust_loss", **QUICK)
+    assert len([*tmp_path.glob("cache/measurements/*")]) == 2
+
+
 @pytest.mark.parametrize(
     "export",
     [lambda model: model, lambda model: torch.jit.trace(model, torch.rand(2, 1, 28, 28)), torch.nn.Module.half],
@@ -126,3 +153,8 @@ def test_what_cannot_be_checked_is_an_error_and_never_a_pass(template, late):
     for other, words in (({"seed": 1}, "seed"), ({"held_out": True}, "the sample")):
         with refused("incomparable_results", words):
             compare(template, flatness.measure(late, TEST_DATA, **QUICK, **other), Policy(), look)
+    for field, words in (("engine", "revision"), ("device", "kind of device"), ("search_precision", "precision")):
+        is_on_gpu = field == "device" and template.provenance.device != "cpu"
+        made = template.provenance.model_copy(update={field: "cpu" if is_on_gpu else "cuda:0"})
+        with refused("incomparable_results", words):
+            compare(template, template.model_copy(update={"provenance": made}), Policy(), look)

@@ -82,9 +82,13 @@ def test_a_study_and_a_landscape_write_their_files(service, tmp_path, early, lat
 
 
 def test_the_doctor_examines_the_machine_and_the_server(service):
+    service.http.post("/v1/workers/heartbeat", json={"name": "outdated", "device": "cpu", "confined": True})
     healthy = run_flatness("doctor", "--server", service.url, "--broker", service.broker, env=service.environment())
     assert (healthy.returncode, "Its workers are on" in healthy.stdout) == (0, True)
-    assert "unauthorized" in run_flatness("doctor", "--server", service.url).stdout
+    assert "Jobs run on" in healthy.stdout
+    assert "outdated" in healthy.stdout
+    ailing = run_flatness("doctor", "--server", service.url, "--device", "cuda:99")
+    assert (ailing.returncode, "unauthorized" in ailing.stdout, "unknown_device" in ailing.stdout) == (2, True, True)
 
 
 def test_the_client_the_server_and_the_worker_do_not_load_torch():

@@ -8,32 +8,38 @@ import pytest
 
 import flatness
 from benchmarks.cluster import Cluster, eventually
+from flatness.revision import engine_revision
+from flatness.schema.service import CheckRequest
 from tests.material import TEST_DATA, refused
 from tests.service.conftest import member, submit
 
 CRASH = flatness.FlatnessError("job_crashed", "Its process was ended by signal 9.", 500).problem.model_dump()
+ON_GPU = {"device": "cuda:0 (a card)"}
 
 
 @pytest.fixture(autouse=True)
 def empty_queue(server):
     yield
-    while job := claim(server, "sweeper", device="cuda:0"):
+    while job := claim(server, "sweeper", device="cuda:0") or claim(server, "sweeper"):
         report(server, job, error=CRASH)
 
 
 @pytest.fixture(scope="module")
 def measurement(late):
-    return flatness.measure(late, TEST_DATA, examples=4, measures="robust_loss").model_dump(mode="json")
+    return flatness.measure(
+        late, TEST_DATA, device="cpu", precision="float32", examples=4, measures="robust_loss"
+    ).model_dump(mode="json")
 
 
 def claim(server, name="worker", headers=None, **info):
-    body = {"name": name, "device": "cpu", "confined": True} | info
+    body = {"name": name, "device": "cpu", "confined": True, "engine": engine_revision()} | info
     return server.http.post("/v1/workers/claim", json=body, headers=headers).raise_for_status().json()
 
 
-def report(server, job, what="outcome", headers=None, **fields):
-    if "measurement" in fields:
-        fields["measurement"] = fields["measurement"] | {"settings": job["task"]["settings"]}
+def report(server, job, what="outcome", headers=None, provenance=(), **fields):
+    if found := fields.get("measurement"):
+        made = found["provenance"] | dict(provenance)
+        fields["measurement"] = found | {"settings": job["task"]["settings"], "provenance": made}
     path = f"/v1/workers/jobs/{job['job']}/{what}"
     return server.http.post(path, json={"attempt": job["attempt"], **fields}, headers=headers).status_code
 
@@ -156,6 +162,76 @@ def test_a_retried_check_is_one_check_and_cancelling_it_spares_jobs_that_others_
     assert (first["id"], first["candidate_job"]) == (second["id"], wanted.id)
     assert client.checks.cancel(first["id"]).status == "cancelled"
     assert [job.status for job in client.jobs.list()] == ["cancelled", "queued"]
+
+
+def submit_check(client, candidate, baseline, **options):
+    sides = {"checkpoint": client.checkpoints.upload(candidate).id, "baseline": client.checkpoints.upload(baseline).id}
+    request = {**sides, "dataset": "fashion-mnist", "examples": 16, "measures": "robust_loss", **options}
+    return client.checks.submit(CheckRequest.parse(request)).id
+
+
+def test_every_look_of_a_check_goes_to_the_kind_of_device_that_took_its_first_job(server, early, late, measurement):
+    client = in_project(server)
+    undecidable = {"looks": 2, "limits": {"robust_loss": measurement["robust_loss"]["value"]}}
+    check = submit_check(client, late, early, policy=undecidable)
+    for _ in range(4):
+        job = claim(server, "gpu", device="cuda:0")
+        assert claim(server, "cpu") is None
+        report(server, job, measurement=measurement, provenance=ON_GPU)
+        assert claim(server, "cpu") is None
+    assert client.checks.get(check).result.looks == 2
+
+
+def test_a_stored_baseline_serves_on_its_own_kind_of_device_until_no_such_worker_is_left(
+    server, early, late, measurement
+):
+    client = in_project(server)
+    stored = submit(client, early, measures="robust_loss").id
+    report(server, claim(server, "cpu"), measurement=measurement)
+    check = submit_check(client, late, early)
+    assert client.checks.get(check).baseline_job == stored
+    assert claim(server, "gpu", device="cuda:0") is None
+    for worker in server.client.workers():  # each comes back with a GPU
+        claim(server, worker.name, device="cuda:0")
+    for _ in range(2):
+        job = eventually(lambda: claim(server, "gpu", device="cuda:0"))
+        report(server, job, measurement=measurement, provenance=ON_GPU)
+    found = client.checks.get(check).result
+    assert found.candidate.provenance.device == found.baseline.provenance.device == ON_GPU["device"]
+
+
+def test_a_job_is_free_for_any_device_once_its_worker_and_its_check_have_let_it_go(server, early, late):
+    client = in_project(server)
+    job, check = submit(client, late, measures="robust_loss").id, submit_check(client, late, early)
+    report(server, claim(server, "gpu", device="cuda:0"))
+    assert claim(server, "cpu") is None
+    client.checks.cancel(check)
+    held = claim(server, "cpu")
+    assert held["job"] == job == submit(client, late, measures="robust_loss").id
+    report(server, held)
+    assert claim(server, "gpu", device="cuda:0")["job"] == job
+    client.jobs.cancel(job)
+
+
+def test_a_look_whose_sides_searched_in_two_precisions_is_taken_again_in_float32(server, early, late, measurement):
+    client, asked = in_project(server), []
+    check = submit_check(client, late, early)
+    for used in ("bfloat16", "float32", "float32", "float32"):
+        asked.append((job := claim(server))["task"]["settings"]["precision"])
+        report(server, job, measurement=measurement, provenance={"search_precision": used})
+    found = client.checks.get(check).result
+    assert (asked, found.verdict, found.looks) == (["auto", "auto", "float32", "float32"], "passed", 1)
+
+
+def test_another_engine_gets_no_job_and_its_result_is_not_stored(server, late, measurement):
+    job = submit(server.client, late, seed=9).id
+    refusal = server.http.post("/v1/workers/claim", json={"name": "older", "device": "cpu", "confined": True}).json()
+    assert (refusal["code"], engine_revision() in refusal["detail"]) == ("engine_mismatch", True)
+    for provenance in ({"engine": "0ddba11"}, ON_GPU):
+        report(server, claim(server), measurement=measurement, provenance=provenance)
+        assert server.client.jobs.get(job).status == "queued"
+    assert [worker.name for worker in server.client.workers() if not worker.matches_server] == ["older"]
+    claim(server, "older", headers=member(server, "worker", "elsewhere").headers)
 
 
 def test_too_much_work_is_refused(server, late):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from flatness.decisions.fingerprint import differences
 from flatness.decisions.gate.looks import Look, measured_figures
 from flatness.errors import FlatnessError
 from flatness.schema.checks import Comparison, Finding, Policy, Tolerance, Verdict, Worsened
@@ -42,13 +43,10 @@ def compare(candidate: Measurement, baseline: Measurement | None, policy: Policy
 
 
 def _require_comparable(candidate: Measurement, baseline: Measurement) -> None:
-    differing = [name for name, value in candidate.settings if getattr(baseline.settings, name) != value]
-    if candidate.provenance.sample_sha256 != baseline.provenance.sample_sha256:
-        differing.append("the sample")
-    if differing:
+    if differing := differences(candidate, baseline):
         raise FlatnessError(
             "incomparable_results",
-            f"The two results differ in {', '.join(differing)}. Measure both with the same options and examples.",
+            f"The two results differ in {', '.join(differing)}. Measure both alike.",
         )
 
 

@@ -1,14 +1,12 @@
 """What a check without a server keeps: named baselines beside the project, and their measurements in the cache."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-import flatness
 from flatness.errors import FlatnessError, nearest
 from flatness.inputs.archives import file_sha256
 from flatness.inputs.checkpoints import checkpoint_format
@@ -64,10 +62,9 @@ def is_baseline_name(baseline: str | os.PathLike[str]) -> bool:
     return isinstance(baseline, str) and not looks_like_file
 
 
-def remembered(measure: Callable[[], Measurement], *key: object) -> Measurement:
-    """`measure()`, unless this version has been asked for the same `key` before."""
-    digest = hashlib.sha256(repr((flatness.__version__, key)).encode()).hexdigest()
-    path = cache_folder() / "measurements" / f"{digest}.json"
+def remembered(measure: Callable[[], Measurement], fingerprint: str) -> Measurement:
+    """`measure()`, unless the cache has a result with its fingerprint."""
+    path = cache_folder() / "measurements" / f"{fingerprint}.json"
     if path.exists():
         return Measurement.model_validate_json(path.read_bytes())
     measurement = measure()
