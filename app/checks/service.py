@@ -12,7 +12,7 @@ from app.checkpoints.service import checkpoint_row
 from app.checks.baselines import baseline_row
 from app.datasets.service import Datasets
 from app.jobs.pool import live_workers, served_on
-from app.jobs.queue import Order, Purpose, Queue, checks_of
+from app.jobs.queue import Order, Purpose, Queue, checks_of, loosen
 from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
@@ -77,8 +77,14 @@ class Checks:
             if not _stranded(session):
                 return
         with self._database.write() as session:
-            for check, kind in _stranded(session).items():
+            stranded = _stranded(session)
+            for check, kind in stranded.items():
                 check.device_kind = kind
+            for check in stranded:
+                # Its queued jobs move too: they keep their place, and are not made a second time.
+                for job in _jobs(session, check):
+                    if job.status == "queued":
+                        loosen(session, job)
                 self._take(session, check, 1)
 
     def get(self, project: str, identifier: str) -> Check:

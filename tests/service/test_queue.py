@@ -188,7 +188,7 @@ def test_a_stored_baseline_serves_on_its_own_kind_of_device_until_no_such_worker
     client = in_project(server)
     stored = submit(client, early, measures="robust_loss").id
     report(server, claim(server, "cpu"), measurement=measurement)
-    check = submit_check(client, late, early)
+    check, wanted = submit_check(client, late, early), submit(client, late, measures="robust_loss").id
     assert client.checks.get(check).baseline_job == stored
     assert claim(server, "gpu", device="cuda:0") is None
     for worker in server.client.workers():  # each comes back with a GPU
@@ -198,6 +198,8 @@ def test_a_stored_baseline_serves_on_its_own_kind_of_device_until_no_such_worker
         report(server, job, measurement=measurement, provenance=ON_GPU)
     found = client.checks.get(check).result
     assert found.candidate.provenance.device == found.baseline.provenance.device == ON_GPU["device"]
+    assert client.checks.get(check).candidate_job == wanted
+    assert [job.status for job in client.jobs.list()] == ["succeeded"] * 3
 
 
 def test_a_job_is_free_for_any_device_once_its_worker_and_its_check_have_let_it_go(server, early, late):
