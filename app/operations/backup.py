@@ -4,7 +4,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from sqlalchemy import func, insert, select
+from sqlalchemy import TableClause, column, func, insert, inspect, select
+from sqlalchemy.orm import Session
 
 from app.storage.database import Database
 from app.storage.files import Files, needed_files, synced
@@ -18,7 +19,7 @@ DATABASE = "flatness.sqlite"
 
 
 def back_up(settings: ServerSettings, folder: Path) -> None:
-    """The server may be running. The folder gets its name only once the backup is whole."""
+    """The server may be running, even an earlier release. The folder gets its name only once the backup is whole."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FlatnessError("target_not_empty", f"{folder} is not an empty folder. Give a new one.")
     if not (settings.data_dir / "files").is_dir():
@@ -37,16 +38,20 @@ def restore(settings: ServerSettings, folder: Path) -> None:
         # An older backup is migrated, so work on a copy.
         for file in folder.glob(f"{DATABASE}*"):
             shutil.copyfile(file, Path(scratch, file.name))
-        _copy(f"sqlite:///{scratch}/{DATABASE}", folder, settings.database_url, settings.data_dir)
+        copy = Database(url := f"sqlite:///{scratch}/{DATABASE}")
+        copy.migrate()
+        copy.engine.dispose()
+        _copy(url, folder, settings.database_url, settings.data_dir)
 
 
 def _copy(source_url: str, source_folder: Path, target_url: str, target_folder: Path) -> None:
     files, source, target = Files(target_folder, 0), Database(source_url), Database(target_url)
     try:
-        source.migrate()
-        target.migrate()
+        if (revision := source.revision()) is None:
+            raise FlatnessError("invalid_setting", "No server has used this database. Give --database.")
+        target.migrate(revision)
         with source.read(snapshot=True) as reading, target.write() as writing:
-            tables = Row.metadata.sorted_tables
+            tables = _tables_in(reading)
             if any(writing.scalar(select(func.count()).select_from(table)) for table in tables):
                 raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
             for table in tables:
@@ -59,6 +64,17 @@ def _copy(source_url: str, source_folder: Path, target_url: str, target_folder: 
     finally:
         source.engine.dispose()
         target.engine.dispose()
+
+
+def _tables_in(session: Session) -> list[TableClause]:
+    """With the columns that this database has, which are fewer if an earlier release wrote it."""
+    found = inspect(session.connection()).get_multi_columns()
+    names = {name: {each["name"] for each in columns} for (_, name), columns in found.items()}
+    return [
+        TableClause(table.name, *(column(each.name, each.type) for each in table.c if each.name in names[table.name]))
+        for table in Row.metadata.sorted_tables
+        if table.name in names
+    ]
 
 
 def _copy_file(source: Path, target: Path) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 from alembic import command
 from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.util import CommandError
 from sqlalchemy import create_engine, event, make_url, text
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
@@ -54,12 +56,20 @@ class Database:
             session.execute(text(begin))
             yield session
 
-    def migrate(self) -> None:
+    def revision(self) -> str | None:
+        with self.engine.connect() as connection:
+            return MigrationContext.configure(connection).get_current_revision()
+
+    def migrate(self, revision: str = "head") -> None:
         config = Config()
         config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
         with self.write() as session:
             config.attributes["connection"] = session.connection()
-            command.upgrade(config, "head")
+            try:
+                command.upgrade(config, revision)
+            except CommandError as error:
+                detail = f"A later release wrote this database ({error}). Install that, or restore an earlier backup."
+                raise FlatnessError("invalid_setting", detail) from error
 
 
 def _configure_sqlite(connection: Any, _: object) -> None:

@@ -1,6 +1,7 @@
 """Lookups that every kind of resource shares. Each is bound to one project."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -39,7 +40,9 @@ def repeated(
     """The row that this key and request made before, and the key to store. Another request is never a repeat."""
     if idempotency_key is None:
         return None, None
-    key = hashlib.sha256((idempotency_key + request.model_dump_json()).encode()).hexdigest()
+    # Without defaults, so that an option that a later release adds does not change it.
+    asked = json.dumps(request.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+    key = hashlib.sha256((idempotency_key + asked).encode()).hexdigest()
     return session.scalar(of_project(table, project, idempotency_key=key)), key
 
 

@@ -11,6 +11,7 @@ from app.datasets.service import Datasets
 from app.jobs.queue import Order, Purpose, Queue
 from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
+from app.storage.files import needed_files
 from app.storage.queries import Paging, find, of_project, page_of, repeated
 from app.storage.tables import JobRow, StudyJobRow, StudyRow
 from flatness.decisions.studies.naming import labels_in
@@ -91,10 +92,13 @@ class Studies:
         waiting = select(StudyJobRow.study).join(JobRow).where(JobRow.status.in_(UNFINISHED))
         unfinished = select(StudyRow).where(~StudyRow.cancelled, StudyRow.open | StudyRow.id.in_(waiting))
         with self._database.write() as session:
+            files = needed_files(session)
             for study in session.scalars(unfinished).all():
                 for link, job in _jobs(session, study):
-                    if job.result and job.result["provenance"].get("engine") != engine_revision():
-                        with suppress(FlatnessError):  # the checkpoint was deleted, so its result is all there is
+                    is_outdated = job.result and job.result["provenance"].get("engine") != engine_revision()
+                    # If its dataset or its checkpoint was deleted, the result is all there is.
+                    if is_outdated and job.dataset_sha256 in files:
+                        with suppress(FlatnessError):
                             link.job = self._queue.enqueue(session, Order.of(job), Purpose.STUDY, was_admitted=True).id
 
     def _train(self, project: str, request: StudyRequest) -> Dataset | None:

@@ -2,19 +2,26 @@
 
 import json
 import shutil
+import sqlite3
 import tarfile
+from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import flatness
-from app.operations.backup import restore
+from app.operations.backup import back_up, restore
 from app.services import Services
+from app.storage.database import Database
+from app.storage.queries import repeated
+from app.storage.tables import CheckRow
 from benchmarks.cluster import Cluster
 from flatness.inputs.datasets.split import Split
 from flatness.revision import engine_revision
+from flatness.schema.service import CheckRequest
 from flatness.service.settings import ServerSettings
-from tests.material import SHARED
+from tests.material import SHARED, refused
 
 OWN = [pytest.param(path, id=path.name) for path in sorted(Path(__file__).parent.glob("*.tar.gz"))]
 REAL = pytest.param(SHARED / "released" / "f875df7.tar.gz", id="shared", marks=pytest.mark.shared)
@@ -74,6 +81,46 @@ def test_a_data_folder_restores_as_a_backup(release):
     restored = services.jobs.get("default", old["id"]).model_dump(mode="json")
     services.close()
     assert without_additions(restored, old) == old, path
+
+
+def test_a_backup_before_the_upgrade_leaves_the_database_and_the_copy_as_the_release_wrote_them(release, tmp_path):
+    def contents(folder):
+        with closing(sqlite3.connect(folder / "flatness.sqlite")) as database:
+            return sorted(database.iterdump())
+
+    folder = shutil.copytree(release / "server", tmp_path / "server")
+    before = contents(folder)
+    back_up(ServerSettings(data_dir=folder), tmp_path / "backup")
+    assert contents(folder) == contents(tmp_path / "backup") == before
+
+
+def test_a_later_releases_database_is_refused_with_the_reason(release, tmp_path):
+    folder = shutil.copytree(release / "server", tmp_path / "server")
+    with closing(sqlite3.connect(folder / "flatness.sqlite")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = '9999'")
+    with refused("invalid_setting", "later release"):
+        Database(ServerSettings(data_dir=folder).database_url).migrate()
+
+
+def test_an_unfinished_study_keeps_the_results_whose_dataset_is_gone(release, tmp_path):
+    if not (listed := release / "unfinished.json").exists():
+        pytest.skip("this archive has no unfinished work")
+    folder = shutil.copytree(release / "server", tmp_path / "server")
+    with closing(sqlite3.connect(folder / "flatness.sqlite")) as database, database:
+        database.execute("UPDATE jobs SET dataset_sha256 = 'replaced' WHERE status = 'succeeded'")
+    study = next(path for path in json.loads(listed.read_text()) if "studies" in path).rpartition("/")[2]
+    with closing(Services(ServerSettings(data_dir=folder))) as services:
+        assert any(each.test for each in services.studies.result("default", study).checkpoints)
+
+
+def test_an_option_that_a_release_adds_does_not_change_an_idempotency_key():
+    class Later(CheckRequest):
+        added: int = 0
+
+    asked, session = {"checkpoint": "0" * 64, "dataset": "noise", "baseline": "main"}, Mock()
+    requests = CheckRequest.parse(asked), Later.parse(asked), Later.parse(asked | {"added": 1})
+    first, retried, other = (repeated(session, CheckRow, "default", "run 7", request)[1] for request in requests)
+    assert first == retried != other
 
 
 def test_a_local_baseline_serves_a_check(release, monkeypatch):

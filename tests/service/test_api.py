@@ -10,10 +10,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from app.operations.backup import back_up, restore
 from app.storage.database import Database
 from app.storage.tables import Row
 from benchmarks.cluster import TOKEN, Cluster, free_port
 from flatness.schema.datasets import BUILT_IN
+from flatness.service.settings import ServerSettings
 from tests.inputs.forms import parquet
 from tests.material import TEST_DATA, TRAIN_DATA, refused
 from tests.service.conftest import cluster_of, member, run_flatness, stocked, submit
@@ -186,13 +188,16 @@ def test_a_backup_of_a_running_server_restores_whole(service, tmp_path, late, ki
     with cluster_of(kind) as cluster:
         environment = cluster.environment(data_dir=cluster.data_dir)
         assert run_flatness("restore", tmp_path / "backup", env=environment).returncode == 0
-        assert "target_not_empty" in run_flatness("restore", tmp_path / "backup", env=environment).stderr
+        settings = ServerSettings(data_dir=cluster.data_dir, database=cluster.database)
+        with refused("target_not_empty"):
+            restore(settings, tmp_path / "backup")
         client = cluster.serve(workers=0).client
         assert client.jobs.get(job.id) == job
         assert client.jobs.measurement(job.id) == service.client.jobs.measurement(job.id)
         assert client.baselines.get("kept").checkpoint == job.checkpoint
         assert cluster.http.get("/v1/jobs", headers=user.headers).is_success
-        assert run_flatness("backup", second, env=environment).returncode == 0
+        back_up(settings, second)
     assert (second / "files" / job.checkpoint).read_bytes() == late.read_bytes()
     (second / "files" / job.checkpoint).write_bytes(b"rot")
-    assert "damaged_backup" in run_flatness("restore", second, "--data-dir", tmp_path / "third").stderr
+    with refused("damaged_backup"):
+        restore(ServerSettings(data_dir=tmp_path / "third"), second)
