@@ -49,7 +49,7 @@ def _measuring(device: str | None) -> tuple[State, str]:
     done = subprocess.run(command_for("worker.proof"), env=environment, capture_output=True, text=True)
     complaints = done.stderr.strip().splitlines()
     if done.returncode:
-        return "failed", "".join(complaints[-1:]).removeprefix("error: ")
+        return "failed", (complaints or [f"The trial ended with status {done.returncode}."])[-1].removeprefix("error: ")
     text = f"{done.stdout.strip()} Python {platform.python_version()}, {usable_cores()} cores."
     return "warning" if complaints else "ok", " ".join([text, *complaints])
 
