@@ -4,11 +4,15 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import flatness
 from flatness.engine import devices
 from flatness.engine.graph import cuda
+from flatness.engine.graph.recording import Interceptor
 from flatness.engine.jobs import experiment
+from flatness.engine.model.loading import load
+from flatness.engine.model.mending import Mending
 from flatness.engine.runner.compiler import Compiler, Shape, UnwantedFallback, require_close
 from flatness.engine.runner.executors import Compiled, Rerecorded, Want
 from flatness.engine.runner.goal import Goal
@@ -66,8 +70,42 @@ def test_a_model_runs_on_another_device_with_nothing_left_behind_and_no_wait_for
 def unchecked(classifier, images):
     """A compiler that has not yet compared anything, as there are no values to compare."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Compiler, "executor", lambda *_: None)
+        for comparison in ("executor", "_fault_of_recording"):
+            patch.setattr(Compiler, comparison, lambda *_: None)
         return Compiler(classifier, LOSS, images, AS_ON_A_GPU)
+
+
+def test_the_lengths_of_packed_sequences_stay_on_the_cpu():
+    with Mending(torch.device("meta")):
+        packed = pack_padded_sequence(torch.ones(3, 2, 1), torch.full((2,), 3))
+    assert (packed.data.is_meta, packed.batch_sizes.tolist()) == (True, [2, 2, 2])
+
+
+class OnesOnTheDevice(Interceptor):
+    """`meta` has no values to copy to the CPU."""
+
+    def __torch_dispatch__(self, op, types, args, kwargs):
+        is_fetched = kwargs.get("device") == torch.device("cpu") and args[0].is_meta
+        return torch.ones(args[0].shape) if is_fetched else op(*args, **kwargs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_write_from_the_device_reaches_a_tensor_on_the_cpu(dtype):
+    target, ones = torch.zeros(2, dtype=dtype), torch.ones(1, device="meta")
+    with OnesOnTheDevice(), Mending(ones.device):
+        target[:1] = ones
+        target += ones
+    assert target.tolist() == [2, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("held", [lambda script: script, nn.Sequential], ids=["alone", "nested"])
+def test_a_live_script_goes_to_another_device_and_its_own_code_stays(held):
+    images = torch.rand(2, 3, 12, 12)
+    script = torch.jit.trace(Around(lambda net, x: net(x + torch.ones(12)), small_cnn()), images, check_trace=False)
+    code = script.code
+    assert load(held(script), torch.device("meta")).module(images.to("meta")).is_meta
+    assert script.code == code
 
 
 @pytest.mark.parametrize("wait", [lambda x: x * x.sum().item(), lambda x: x[x > 0], lambda x: x.nonzero()])
@@ -130,6 +168,15 @@ def test_any_one_shape_may_fall_back_and_is_then_named(monkeypatch):
     assert found.provenance.fallbacks
 
 
+@pytest.mark.usefixtures("fallbacks_allowed")
+def test_a_fault_of_one_gain_costs_no_other(monkeypatch):
+    monkeypatch.setattr("flatness.engine.runner.executors.interpreted", lambda graph: 1 / 0)
+    images = torch.rand(4, 3, 12, 12)
+    with torch.no_grad():
+        (note,) = runner_of(classifier_of(small_cnn(), images, 3), images).compiler.fallbacks
+    assert "ran without interpreter (" in note
+
+
 def test_in_tests_a_fallback_raises(monkeypatch):
     monkeypatch.setattr(experiment, "plan_for", lambda *_: AS_ON_A_GPU)
     monkeypatch.setattr(cuda, "capture", lambda work: 1 / 0)
@@ -157,6 +204,17 @@ class ThroughNumpy(torch.autograd.Function):
         return gradient
 
 
+def written_as_out(x):
+    torch.mul(x.detach(), 2, out=(out := torch.empty(x.shape)))
+    return out / 2
+
+
+def with_other_data(x):
+    doubled = 2 * x
+    doubled.data = doubled.data / 2
+    return doubled
+
+
 # Each is the identity, and has the identity's gradient as its author meant it. Can it be recorded once for all inputs?
 DETOURS = {
     "branches": (lambda x: x / 255 if x.max() > 2 else x, False),
@@ -164,32 +222,104 @@ DETOURS = {
     "writes through views": (written_in_parts, True),
     "adds and takes away": (lambda x: (x + x.square()) - x.square(), True),
     "straight through a threshold": (lambda x: x - x.detach() + (x > -1).float() * x.detach(), True),
+    "compares in place": (lambda x: x * (1 - x.detach().clone().ge_(2)), True),
+    "writes to out=": (written_as_out, True),
+    "assigns to data": (with_other_data, True),
     "its own gradient": (ThroughNumpy.apply, False),
     "straight through NumPy": (lambda x: x + (torch.from_numpy(x.detach().numpy().copy()) - x).detach(), False),
 }
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return flatness.measure(small_cnn(), labelled_by(small_cnn()), **ANY_MODEL)
+
+
+def after(detour):
+    model = Around(lambda net, x: net(detour(x)), small_cnn())
+    return flatness.measure(model, labelled_by(small_cnn()), **ANY_MODEL)
+
+
 @pytest.mark.usefixtures("fallbacks_allowed")
 @pytest.mark.parametrize("kind", DETOURS)
-def test_a_detour_changes_no_figure(kind):
-    (detour, is_static), model = DETOURS[kind], small_cnn()
-    plain, found = (
-        flatness.measure(each, labelled_by(model), **ANY_MODEL)
-        for each in (model, Around(lambda net, x: net(detour(x)), model))
-    )
+def test_a_detour_changes_no_figure(plain, kind):
+    detour, is_static = DETOURS[kind]
+    found = after(detour)
     assert (found.provenance.lowered, not found.provenance.fallbacks) == (is_static, is_static)
     assert_close(found, plain)
 
 
+def written_through_a_real_view(x):
+    number = torch.complex(x / 2, x)
+    number.real.mul_(2)
+    return number.real
+
+
+def written_through_numpy(x):
+    lowered = x - 1
+    lowered.detach().numpy()[:] += 1
+    return lowered
+
+
 @pytest.mark.usefixtures("fallbacks_allowed")
-def test_a_model_that_branches_has_the_same_hessian():
+def test_a_model_that_defeats_the_recorder_is_left_to_autograd_in_every_pass(plain):
+    found = after(written_through_a_real_view)
+    assert_close(found, plain)
+    assert not found.provenance.lowered
+    assert ["plain autograd" in note and "another type" in note for note in found.provenance.fallbacks] == [True]
+
+
+class Threshold(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return (x > 0.5).float()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@pytest.mark.usefixtures("fallbacks_allowed")
+@pytest.mark.parametrize(
+    ("detour", "cause"),
+    [
+        (written_through_numpy, "is off by"),
+        (Threshold.apply, "no gradient"),
+        (lambda x: (x > 0.5).float() - x.clamp(-1, 1).detach() + x.clamp(-1, 1), "no gradient"),
+    ],
+)
+def test_autograd_stands_in_for_a_recording_that_is_wrong_or_has_no_gradient(detour, cause):
+    model = Around(lambda net, x: net(detour(x)), small_cnn())
+    images, labels = labelled_by(model, 4)
+    with torch.no_grad():
+        runner = runner_of(classifier_of(model, images, 3), images)
+        found = runner.at(runner.weights).gradients(images, Goal.of(labels, 3))
+    logits = model(images.requires_grad_())
+    expected = torch.autograd.grad(cross_entropy(logits, labels, reduction="sum"), images)
+    require_close(found, [logits, *expected], (1e-5, 2e-3))
+    assert ["plain autograd" in note and cause in note for note in runner.compiler.fallbacks] == [True]
+
+
+@pytest.mark.usefixtures("fallbacks_allowed")
+@pytest.mark.parametrize("detour", [DETOURS["branches"][0], written_through_numpy], ids=["recorded", "autograd"])
+def test_nu_reaches_a_weight_whose_data_the_model_replaces(plain, detour):
+    def max_norm(net, x):
+        net[-1].weight.data = net[-1].weight.data.renorm(2, 0, 100)
+        return net(detour(x))
+
+    assert_close(flatness.measure(Around(max_norm, small_cnn()), labelled_by(small_cnn()), **ANY_MODEL), plain)
+
+
+@pytest.mark.usefixtures("fallbacks_allowed")
+def test_a_model_that_falls_back_has_the_same_hessian():
     torch.manual_seed(0)
     model = nn.Sequential(nn.AvgPool2d(6), nn.Flatten(), nn.Linear(12, 3))
-    plain, found = (
-        flatness.measure(each, labelled_by(model, 4), measures="hessian", **ANY_MODEL).hessian
-        for each in (model, Around(lambda net, x: net(DETOURS["branches"][0](x)), model))
+    branching = Around(lambda net, x: net(DETOURS["branches"][0](x)), model)
+    plain, *found = (
+        flatness.measure(each, labelled_by(model, 4), measures="hessian", **ANY_MODEL).hessian.largest
+        for each in (model, branching, Around(lambda net, x: net(written_through_numpy(x)), model))
     )
-    assert found.largest == pytest.approx(plain.largest, rel=1e-3)
+    assert found == pytest.approx([plain, plain], rel=1e-3)
 
 
 @pytest.mark.usefixtures("fallbacks_allowed")

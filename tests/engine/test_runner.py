@@ -13,6 +13,7 @@ from flatness.engine.runner.goal import Goal
 from flatness.engine.search.balls import ball_of
 from tests.engine.models import FAMILIES, built, head, in_form
 from tests.engine.runners import ON_A_CPU, ON_A_GPU, classifier_of, runner_of
+from tests.inputs.awkward import Around
 from tests.material import labelled_by, with_statistics
 
 ANY_MODEL = {"allow_chance": True, "normalize": "none", "epsilon": 0.03, "precision": "float32"}
@@ -105,6 +106,31 @@ def test_a_shared_weight_is_perturbed_once(tmp_path, form):
     assert result.worst_flatness.value == pytest.approx(
         flatness.measure(model, data, **ANY_MODEL).worst_flatness.value, rel=1e-3
     )
+
+
+def test_a_weight_and_its_transpose_are_two_layers(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(432, 5), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5)).eval()
+    model[4].weight = nn.Parameter(model[2].weight.detach().t())
+    in_form(model, "scripted", tmp_path).save(tmp_path / "model.pt")
+    assert_same_as_autograd(model, tmp_path / "model.pt")
+
+
+SIGNED = {
+    "root": lambda x: x.sign() * (x.abs() + 0.01).sqrt(),
+    "soft threshold": lambda x: 2 * x.sgn() * (x.abs() - 0.1).relu(),
+}
+
+
+@pytest.mark.parametrize("kind", SIGNED)
+def test_a_sign_that_only_signs_a_magnitude_is_no_step(kind):
+    model = Around(lambda net, x: net(SIGNED[kind](x - 0.5)), built("perceptron"))
+    assert_same_as_autograd(model, model)
+
+
+@pytest.mark.parametrize("scale", [lambda x: x.abs().mean(1, keepdim=True), lambda x: (x.abs() > 0.1).float()])
+def test_the_sign_of_a_binary_or_ternary_layer_is_a_step(scale):
+    model = Around(lambda net, x: net(x.sign() * scale(x)), built("perceptron"))
+    assert "straight through" in classifier_of(model, torch.rand(4, 3, 12, 12), 5).adjustments[-1]
 
 
 def test_a_bfloat16_search_is_scored_in_float32(network, fashion):

@@ -5,6 +5,7 @@ import tarfile
 import warnings
 import zipfile
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -144,6 +145,15 @@ def with_an_output_class(path):
     pytree._deregister_pytree_node(output)
 
 
+def exported_on_a_gpu(path):
+    """Its JSON names the device, and so do its pickled example inputs."""
+    with patch("torch.serialization.location_tag", return_value="cuda:0"):
+        exported(lambda: Around(lambda net, x: net(x + torch.zeros(28))))(inner := path.with_suffix(".inner"))
+    with zipfile.ZipFile(inner) as source, zipfile.ZipFile(path, "w") as archive:
+        for name in source.namelist():
+            archive.writestr(name, source.read(name).replace(b'"cpu", "index": null', b'"cuda", "index": 0'))
+
+
 def quantised():
     return torch.ao.quantization.quantize_dynamic(trained(100), {nn.Linear}, torch.qint8)
 
@@ -187,6 +197,7 @@ AS_CLEAN = {
     "exported": exported(lambda: trained(100)),
     "exported for any batch": exported(lambda: trained(100), dynamic_shapes=({0: torch.export.Dim.AUTO},)),
     "exported with an output class": with_an_output_class,
+    "exported on a GPU": exported_on_a_gpu,
     "exported with softmax": exported(lambda: nn.Sequential(trained(100), nn.Softmax(1))),
 }
 BRANCHING = ("branches", "branches and no_grad")  # they are recorded anew for each pass, which is a fallback

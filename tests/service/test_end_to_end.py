@@ -15,7 +15,9 @@ from tests.service.conftest import cluster_of, run_flatness, submit
 
 
 @pytest.mark.parametrize("kind", ["embedded", "networked"])
-def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(kind, late):
+def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(request, tmp_path, kind, late):
+    if kind == "embedded":
+        request.getfixturevalue("fallbacks_allowed")  # for the model that branches, which the shared service refuses
     with cluster_of(kind, log_format="json").serve(workers=int(kind == "embedded")) as cluster:
         if kind == "networked":
             cluster.add_worker()
@@ -25,15 +27,15 @@ def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(kin
         assert (checkpoint.status_code, dataset.status_code) == (201, 201)
         assert checkpoint.json()["id"] == hashlib.sha256(late.read_bytes()).hexdigest()
         eventually(cluster.client.workers)
-        request = {"checkpoint": checkpoint.json()["id"], "dataset": "mine", **QUICK}
-        accepted = http.post("/v1/jobs", json=request)
+        order = {"checkpoint": checkpoint.json()["id"], "dataset": "mine", **QUICK}
+        accepted = http.post("/v1/jobs", json=order)
         assert accepted.status_code == 202
         job = http.get(accepted.headers["Location"], params={"wait": 60}).json()
         assert (job["status"], job["attempt"], job["progress"]["fraction"]) == ("succeeded", 1, 1)
-        assert figures(cluster.client.jobs.measurement(job["id"])) == figures(
-            flatness.measure(late, TEST_DATA, **QUICK)
-        )
-        assert http.post("/v1/jobs", json=request | {"epsilon": "1/10", "seed": 0}).json() == job
+        served = cluster.client.jobs.measurement(job["id"])
+        assert figures(served) == figures(flatness.measure(late, TEST_DATA, **QUICK))
+        assert served.provenance.fallbacks == []
+        assert http.post("/v1/jobs", json=order | {"epsilon": "1/10", "seed": 0}).json() == job
         assert http.get("/readyz").status_code == 200
         assert 'flatness_jobs{status="succeeded"} 1.0' in http.get("/metrics").text
         logs = "".join(part.log.read_text() for name, part in cluster.parts.items() if name in ("server", "worker"))
@@ -43,6 +45,10 @@ def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(kin
             "Job succeeded",
         ]
         assert "the-admin-token" not in logs
+        if kind == "embedded":
+            found = cluster.client.measure(written(AS_CLEAN["branches"], tmp_path), "mine", **QUICK)
+            assert found.robust_loss.value == pytest.approx(served.robust_loss.value, rel=0.003)
+            assert not found.provenance.lowered
 
 
 def test_ctrl_c_leaves_no_process_and_loses_no_job(late):
@@ -98,7 +104,7 @@ def test_what_is_no_checkpoint_is_refused_at_upload(service, tmp_path, kind):
 
 def test_awkward_checkpoints_work_in_the_confined_child(service, tmp_path, late):
     clean = service.client.measure(late, "fashion-mnist", **QUICK)
-    for kind in ("exported", "branches", "traced on a GPU"):
+    for kind in ("exported on a GPU", "traced on a GPU"):
         found = service.client.measure(written(AS_CLEAN[kind], tmp_path), "fashion-mnist", **QUICK)
         assert found.robust_loss.value == pytest.approx(clean.robust_loss.value, rel=0.003)
     for kind in ("normalised outside", "frozen", "quantised"):

@@ -32,6 +32,7 @@ class Contents:
 
     def has_changed(self, tensor: Tensor, since: int) -> bool:
         """Gates of a recurrent cell are written one by one into parts that do not overlap."""
+        self._require_one_type(tensor)
         written = torch.zeros(storage_size(tensor), dtype=torch.bool)
         for place, _ in self.writes[since:]:
             written.as_strided(*place).fill_(True)
@@ -39,6 +40,7 @@ class Contents:
 
     def read(self, tensor: Tensor) -> Node:
         """A node for what `tensor` shows now. It goes by positions, since a later change of layout moves strides."""
+        self._require_one_type(tensor)
         size, graph = storage_size(tensor), self.writes[0][1].graph
 
         def call(operator: Any, shape: Any, *args: Any) -> Node:
@@ -57,6 +59,10 @@ class Contents:
         self._merged = len(self.writes)
         values = call(aten.index_select.default, tensor.numel(), self._flat, 0, positions(Place.of(tensor)))
         return call(aten.reshape.default, tensor.shape, values, list(tensor.shape))
+
+    def _require_one_type(self, tensor: Tensor) -> None:
+        if any(node.meta["like"].dtype != tensor.dtype for _, node in self.writes):
+            raise NotImplementedError("The model writes to a tensor through a view of another type")
 
 
 def constant(graph: torch.fx.Graph, tensor: Tensor) -> Node:

@@ -26,19 +26,20 @@ class Lowered:
     graph: Graph
     product_type: torch.dtype = torch.float32
     channels_last: bool = False
+    folds: bool = True
 
     def __call__(self, images: Tensor, layers: Sequence[Tensor]) -> Tensor:
         values: dict[Any, Any] = dict(zip(self.graph.find_nodes(op="placeholder"), (images, *layers), strict=True))
         for node in self.graph.nodes:
             if node.op == "get_attr":
                 values[node] = node.meta["constant"]
-            elif node.op == "call_function" and not _is_folded(node):
+            elif node.op == "call_function" and not (self.folds and _is_folded(node)):
                 values[node] = self._evaluate(node, values)
         logits: Tensor = values[self.graph.output_node().args[0]]
         return logits.float()
 
     def _evaluate(self, node: Node, values: dict[Any, Any]) -> Any:
-        if _is_fixed_batch_norm(node):
+        if self.folds and _is_fixed_batch_norm(node):
             return (self._batch_norm(node, values),)
         operator: Any = node.target
         args, kwargs = _looked_up((node.args, node.kwargs), values)

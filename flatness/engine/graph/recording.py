@@ -4,7 +4,7 @@
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -23,6 +23,8 @@ aten = torch.ops.aten
 # A view needs particular strides, which a later change of layout would break.
 ANY_LAYOUT = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 COPIES = (aten.detach.default, aten.detach_.default, aten.alias.default, aten.lift_fresh.default)
+
+COMPARISONS = ("eq_", "ne_", "ge_", "gt_", "le_", "lt_", "greater", "less", "not_equal", "logical_")
 
 
 class Interceptor(TorchDispatchMode):
@@ -58,6 +60,7 @@ class Recording:
 
     graph: Graph
     obstacle: str | None  # why it may hold only for the very inputs that it was recorded with
+    fault: Exception | None  # why it is only an outline, which does not hold even for those
 
     def reusable(self) -> Graph:
         if self.obstacle:
@@ -72,7 +75,7 @@ def record(function: Callable[..., Any], *inputs: Tensor) -> Recording:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes_of(outputs))
     remove_unused(recorder.graph)
-    return Recording(recorder.graph, recorder.obstacle)
+    return Recording(recorder.graph, recorder.obstacle, recorder.fault)
 
 
 def remove_unused(graph: Graph) -> None:
@@ -95,23 +98,25 @@ class _Recorder(Interceptor):
         super().__init__()
         self.graph = Graph()
         self.obstacle: str | None = None
-        # By `id`. Holding the tensor keeps its id, and its storage's address, from being used again.
-        self._bound: dict[int, tuple[Tensor, Node, int]] = {}  # with the writes that its node has seen
-        self._constants: dict[int, tuple[Tensor, Node]] = {}
-        self._contents: dict[int, Contents] = {}  # by storage, of those that depend on an input
+        self.fault: Exception | None = None
+        # By `_identity`. Holding the tensor keeps its id from being used again.
+        self._bound: dict[Hashable, tuple[Tensor, Node, int]] = {}  # with the writes that its node has seen
+        self._constants: dict[Hashable, tuple[Tensor, Node]] = {}
+        self._contents: dict[Hashable, Contents] = {}  # by storage, of those that depend on an input
         for number, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input_{number}"))
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, tensors = kwargs or {}, tensors_in(args, kwargs)
-        varies = any(id(tensor) in self._bound or _storage(tensor) in self._contents for tensor in tensors)
-        in_place = op._schema.is_mutable and op._schema.name.endswith("_") and op not in COPIES
+        varies = any(_storage(tensor) in self._contents for tensor in tensors)
+        in_place = op._schema.is_mutable and (op._schema.name.endswith("_") or "out" in kwargs) and op not in COPIES
+        target: Any = written_by(op, args, kwargs)[0] if in_place else None
         writes = in_place and Tag.inplace_view not in op.tags
         arguments = self.nodes_of((args, kwargs)) if varies else None
         if in_place:
-            self._keep_constants(tensors[0])
-        if varies and writes and _storage(tensors[0]) not in self._contents:
-            whole = tensors[0].detach().as_strided([storage_size(tensors[0])], [1], 0)
+            self._keep_constants(target)
+        if varies and writes and _storage(target) not in self._contents:
+            whole = target.detach().as_strided([storage_size(target)], [1], 0)
             self._contents[_storage(whole)] = Contents([(Place.of(whole), constant(self.graph, whole.clone()))])
         result = self.run(op, args, kwargs)
         if arguments is None:
@@ -119,33 +124,37 @@ class _Recorder(Interceptor):
         if _needs_the_host(op, tensors, result):
             self.obstacle = f"The model's operators depend on its input, through {op}"
         if in_place:
-            node = self._out_of_place(op, *arguments)
+            node = self._out_of_place(op, target, *arguments)
         else:
             node = arguments[0][0] if op in COPIES else self.graph.call_function(ANY_LAYOUT.get(op, op), *arguments)
         node.meta.setdefault("with_gradient", [getattr(value, "requires_grad", False) for value in args])
         if writes:
-            self._contents[_storage(tensors[0])].writes.append((Place.of(tensors[0]), node))
-        self._bind(tensors[0] if writes else result, node)
+            self._contents[_storage(target)].writes.append((Place.of(target), node))
+        self._bind(target if writes else result, node)
         return result
 
     def nodes_of(self, values: Any) -> Any:
         return map_aggregate(values, lambda value: self._node(value) if isinstance(value, Tensor) else value)
 
     def _node(self, tensor: Tensor) -> Node:
-        _, node, writes_seen = self._bound.get(id(tensor), (None, None, 0))
+        key = _identity(tensor)
+        _, node, writes_seen = self._bound.get(key, (None, None, 0))
         contents = self._contents.get(_storage(tensor))
         if contents and writes_seen < len(contents.writes):
-            self._bind(tensor, contents.read(tensor) if not node or contents.has_changed(tensor, writes_seen) else node)
-            return self._bound[id(tensor)][1]
-        if node is None and id(tensor) not in self._constants:
-            self._constants[id(tensor)] = tensor, constant(self.graph, tensor)
-        return node or self._constants[id(tensor)][1]
+            try:
+                node = contents.read(tensor) if not node or contents.has_changed(tensor, writes_seen) else node
+            except RuntimeError as error:
+                self.fault, node = error, self.graph.call_function(aten.alias.default, (contents.writes[-1][1],))
+            self._bind(tensor, node)
+        if node is None and key not in self._constants:
+            self._constants[key] = tensor, constant(self.graph, tensor)
+        return node or self._constants[key][1]
 
     def _bind(self, value: Any, node: Node) -> None:
         if isinstance(value, Tensor):
             node.meta["like"] = like(value)
             contents = self._contents.setdefault(_storage(value), Contents([(Place.of(value), node)]))
-            self._bound[id(value)] = value, node, len(contents.writes)
+            self._bound[_identity(value)] = value, node, len(contents.writes)
         elif isinstance(value, tuple | list):
             for position, item in enumerate(value):
                 self._bind(item, self.graph.call_function(operator.getitem, (node, position)))
@@ -156,14 +165,18 @@ class _Recorder(Interceptor):
                 node.meta["constant"] = tensor.clone()
                 del self._constants[key]
 
-    def _out_of_place(self, op: OpOverload, args: Any, kwargs: Any) -> Node:
+    def _out_of_place(self, op: OpOverload, target: Tensor, args: Any, kwargs: Any) -> Node:
         if op is aten.copy_.default:  # its twin has no gradient
-            target, source = args[0].meta["like"], args[1]
+            source = args[1]
             spread = self.graph.call_function(aten.expand.default, (source, list(target.shape)))
             spread.meta["like"] = source.meta["like"].expand(target.shape)
             return self.graph.call_function(aten._to_copy.default, (spread,), {"dtype": target.dtype})
         if twin := _twin(op):
-            return self.graph.call_function(twin, args, kwargs)
+            node = self.graph.call_function(twin, args, {name: kwargs[name] for name in kwargs if name != "out"})
+            if not _may_change_type(op, target, args, kwargs):
+                return node
+            node.meta["like"] = like(target)
+            return self.graph.call_function(aten._to_copy.default, (node,), {"dtype": target.dtype})
         self.obstacle = f"The model overwrites a tensor with {op}"
         return self.graph.call_function(op, (self.graph.call_function(aten.clone.default, args[:1]), *args[1:]), kwargs)
 
@@ -171,11 +184,25 @@ class _Recorder(Interceptor):
 @cache
 def _twin(in_place: OpOverload) -> OpOverload | None:
     def takes(op: OpOverload) -> list[Any]:
-        return [(argument.name, argument.type) for argument in op._schema.arguments]
+        return [(argument.name, argument.type) for argument in op._schema.arguments if not argument.is_out]
 
     packet = getattr(aten, in_place._schema.name.removeprefix("aten::").removesuffix("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
-    return next((op for op in overloads if takes(op) == takes(in_place)), None)
+    return next((op for op in overloads if not op._schema.is_mutable and takes(op) == takes(in_place)), None)
+
+
+def _may_change_type(in_place: OpOverload, target: Tensor, args: Any, kwargs: Any) -> bool:
+    """Whether its twin could give another type than `target` has: a comparison does, and so may a wider operand."""
+    types = (node.meta["like"].dtype for node in args if isinstance(node, Node))
+    is_widened = any(torch.promote_types(dtype, target.dtype) != target.dtype for dtype in types)
+    return is_widened or "out" in kwargs or in_place._schema.name.removeprefix("aten::").startswith(COMPARISONS)
+
+
+def written_by(op: OpOverload, args: Any, kwargs: Any) -> list[Tensor]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    return tensors_in([given.get(each.name) for each in op._schema.arguments if each.is_write])
 
 
 def tensors_in(*values: Any) -> list[Tensor]:
@@ -184,8 +211,13 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if torch._C._has_storage(tensor) else id(tensor)
+def _storage(tensor: Tensor) -> Hashable:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else id(tensor)
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """`tensor.data = other` gives a tensor another storage, and no operator shows it."""
+    return id(tensor), _storage(tensor)
 
 
 def _needs_the_host(op: OpOverload, tensors: list[Tensor], result: Any) -> bool:

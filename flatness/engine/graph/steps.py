@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from flatness.engine.graph.recording import aten
 
-STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.sgn, aten.floor_divide)
+STEPS = (aten.round, aten.floor, aten.ceil, aten.trunc, aten.floor_divide)
 SIGNS = {aten.add.Tensor: 1, aten.sub.Tensor: -1}
 
 
@@ -20,7 +20,29 @@ def is_step(node: Node) -> bool:
     if node.target is aten._to_copy.default:
         integral = not node.meta["like"].is_floating_point() and node.meta["like"].dtype != torch.bool
         return integral and all("like" in user.meta and user.meta["like"].is_floating_point() for user in node.users)
-    return getattr(node.target, "overloadpacket", None) in STEPS or bool(node.kwargs.get("rounding_mode"))
+    kind = getattr(node.target, "overloadpacket", None)
+    if kind in (aten.sign, aten.sgn):
+        return not _only_signs(node, _followers(source, node))
+    return kind in STEPS or bool(node.kwargs.get("rounding_mode"))
+
+
+def _only_signs(factor: Node, magnitudes: set[Node]) -> bool:
+    """As in `x.sign() * x.abs().sqrt()`, which has no step, and whose gradient is right as it is."""
+    return all(
+        user.target is aten.mul.Tensor and (not magnitudes.isdisjoint(user.args) or _only_signs(user, magnitudes))
+        for user in factor.users
+    )
+
+
+def _followers(source: Node, sign: Node) -> set[Node]:
+    """What derives from `source` element by element: not a binary layer's `x.abs().mean()`, nor a threshold."""
+    found, waiting, shape = {source}, [source], source.meta["like"].shape
+    while waiting:
+        for user in waiting.pop().users.keys() - found - {sign, *sign.users}:
+            if (value := user.meta.get("like")) is not None and value.shape == shape and value.is_floating_point():
+                found.add(user)
+                waiting.append(user)
+    return found
 
 
 def stepped(operator: Any, args: Any, kwargs: Any) -> Tensor:

@@ -14,6 +14,8 @@ from flatness.engine.model.calling import Call
 from flatness.engine.model.layers import Layers
 from flatness.engine.model.loading import Loaded
 
+STRAIGHT_THROUGH = "Gradients pass straight through the model's rounding."
+
 
 class Classifier:
     """`images` are two examples to record the model with."""
@@ -21,6 +23,7 @@ class Classifier:
     def __init__(self, loaded: Loaded, call: Call, images: Tensor) -> None:
         self._call, self._shared, self.classes = call, loaded.parameters, call.classes
         self._lock = threading.RLock()
+        self.is_recordable = True
         self.adjustments = [*loaded.adjustments, *call.adjustments]
         self._find_layers(images.detach().contiguous().requires_grad_())
 
@@ -33,10 +36,17 @@ class Classifier:
         """For one thread at a time."""
         with self._lock:
             self._live_weights.copy_(weights)
+            self._rebind()
             try:
                 yield
             finally:
                 self._live_weights.copy_(self.weights)
+                self._rebind()
+
+    def give_up_recording(self) -> None:
+        """From now on, gradients are those of plain autograd."""
+        self.is_recordable = False
+        self.adjustments = [each for each in self.adjustments if each != STRAIGHT_THROUGH]
 
     def weight_gradient(self, gradients: Sequence[Tensor]) -> Tensor:
         """The gradients for `parameters` as one vector. Those of a shared weight add up."""
@@ -46,7 +56,17 @@ class Classifier:
 
     def recorded(self, images: Tensor) -> Recording:
         """The graph for a batch like `images`. Its inputs are the images, and then `layer_tensors`."""
-        return self._record(images, self.layers.names)
+        recording = self._record(images, self.layers.names)
+        self._rebind()
+        if recording.fault:
+            raise recording.fault
+        return recording
+
+    def _rebind(self) -> None:
+        """A model may assign to `weight.data` as it runs, as a max-norm layer does."""
+        for name, view in zip(self.layers.names, self.layers.split(self._live_weights), strict=True):
+            for parameter in self._shared[name]:
+                parameter.data = view
 
     def _record(self, images: Tensor, names: Sequence[str]) -> Recording:
         inputs = [parameter for name in names for parameter in self._shared[name]]
@@ -76,11 +96,9 @@ class Classifier:
         self.is_frozen = constant_weights(graph) >= in_use / 10
         self.uses_batch_statistics = uses_batch_statistics(graph)
         if any(is_step(node) for node in graph.nodes):
-            self.adjustments.append("Gradients pass straight through the model's rounding.")
+            self.adjustments.append(STRAIGHT_THROUGH)
         self._live_weights = self.weights.clone()
-        for name, view in zip(moved, self.layers.split(self._live_weights), strict=True):
-            for parameter in self._shared[name]:
-                parameter.data = view
+        self._rebind()
         for name, group in self._shared.items():
             for parameter in group:
                 parameter.requires_grad_(name in moved)

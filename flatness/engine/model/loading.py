@@ -2,10 +2,12 @@
 
 import copy
 import hashlib
+import io
 import logging
 import os
 import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ from flatness.inputs.checkpoints import checkpoint_format
 
 Model = str | os.PathLike[str] | nn.Module
 
+ACCELERATOR = re.compile(rb'\{"type": "(?!cpu"|meta")\w+", "index": \w+\}')  # in an export's JSON
+
 
 class Loaded(NamedTuple):
     module: nn.Module
@@ -33,11 +37,11 @@ class Loaded(NamedTuple):
 def load(model: Model, device: torch.device) -> Loaded:
     with warnings.catch_warnings(action="ignore"):
         if isinstance(model, nn.Module):
-            module = _copied(model)
+            module = _copied(model, device)
             _refuse_quantised(module)
             sha256 = _hash_of_tensors(module)
         elif isinstance(model, str | os.PathLike):
-            module = _read(Path(model))
+            module = _read(Path(model), device)
             _refuse_quantised(module)
             sha256 = file_sha256(Path(model))
         else:
@@ -48,9 +52,7 @@ def load(model: Model, device: torch.device) -> Loaded:
         # Not `eval()`: exported modules refuse it, frozen ones lack the flag, and a user's class may override it.
         if hasattr(part, "training"):
             part.training = False
-        if torchscript.is_script(part):
-            torchscript.retarget(part, device)
-        elif isinstance(part, GraphModule):
+        if isinstance(part, GraphModule):
             _retarget(part, device)
     _refuse_non_finite(module)
     tied = _tied_names(module)
@@ -79,7 +81,7 @@ def _tied_names(module: nn.Module) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         if parameter.is_floating_point() and parameter.numel():
-            groups.setdefault((parameter.data_ptr(), parameter.shape), []).append(name)
+            groups.setdefault((parameter.data_ptr(), parameter.shape, parameter.stride()), []).append(name)
     return list(groups.values())
 
 
@@ -91,7 +93,7 @@ def _retarget(exported: GraphModule, device: torch.device) -> None:
     exported.recompile()
 
 
-def _read(path: Path) -> nn.Module:
+def _read(path: Path, device: torch.device) -> nn.Module:
     kind = checkpoint_format(path)
     try:
         with open_zip(path) as archive:
@@ -100,12 +102,15 @@ def _read(path: Path) -> nn.Module:
             # Confinement stops the write, but TorchScript does not notice that it failed.
             if any(b" torch.save(" in archive.read(name) for name in archive.namelist() if name.endswith(".py")):
                 raise forbidden_operation("it calls `torch.save`")
-            for name in archive.namelist():
-                if name.endswith(".json"):
-                    _stand_in_for_output_classes(archive.read(name).decode())
-        with path.open("rb") as file:
+            descriptions = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
+            for description in descriptions:
+                _stand_in_for_output_classes(description.decode())
+            moved = (
+                _on_the_cpu(archive) if kind != "torchscript" and any(map(ACCELERATOR.search, descriptions)) else None
+            )
+        with moved or path.open("rb") as file:
             if kind == "torchscript":
-                return torchscript.load(file)
+                return torchscript.load(file, device)
             logging.getLogger("torch.export").setLevel(logging.ERROR)  # it logs a traceback before it raises
             return torch.export.load(file).module()
     except Exception as error:  # loading runs the checkpoint's own code, which may raise anything
@@ -116,6 +121,21 @@ def _read(path: Path) -> nn.Module:
             f"PyTorch {torch.__version__} cannot load the checkpoint ({last_line(error)}). Export it again, with no "
             "custom operators, from this version of PyTorch or an earlier one.",
         ) from error
+
+
+def _on_the_cpu(export: zipfile.ZipFile) -> io.BytesIO:
+    """As if it had been exported there. `torch.export.load` has no `map_location`."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as moved:
+        for name in export.namelist():
+            content = export.read(name)
+            if name.endswith(".json"):
+                content = ACCELERATOR.sub(b'{"type": "cpu", "index": null}', content)
+            elif name.endswith(".pt") and content:  # the example inputs, and the weights of an older export
+                torch.save(torch.load(io.BytesIO(content), "cpu", weights_only=False), saved := io.BytesIO())
+                content = saved.getvalue()
+            moved.writestr(name, content)
+    file.seek(0)
+    return file
 
 
 def _stand_in_for_output_classes(program: str) -> None:
@@ -129,14 +149,15 @@ def _stand_in_for_output_classes(program: str) -> None:
         )
 
 
-def _copied(model: nn.Module) -> nn.Module:
+def _copied(model: nn.Module, device: torch.device) -> nn.Module:
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
     # A module in training may hold results of its last pass, and `deepcopy` refuses tensors with a history.
     held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, Tensor)]
     with torch.no_grad():
         try:
-            return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+            detached = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+            return copy.deepcopy(model, detached | torchscript.copies(model, device))
         except (TypeError, RuntimeError) as error:
             raise FlatnessError(
                 "unloadable_checkpoint",

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx.node import map_aggregate
 
-from flatness.engine.graph.recording import Interceptor, aten, tensors_in
+from flatness.engine.graph.recording import Interceptor, aten, tensors_in, written_by
 
 OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 SQUASHES = {aten._softmax: False, aten.sigmoid: False, aten._log_softmax: True}  # is it a log?
@@ -39,7 +39,8 @@ class Mending(Interceptor):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten._convolution.default:  # what tracing writes: the same, but with TF32 allowed whatever is set now
             op, args = aten.convolution.default, args[:9]
-        args, kwargs = self._placed(*map_aggregate((args, kwargs or {}), _in_float32))
+        written = written_by(op, args, kwargs or {})
+        args, kwargs = self._placed(op, written, *_in_float32(op, written, args, kwargs or {}))
         if op is aten.mkldnn_rnn_layer.default:
             return _lstm_layer(*args)
         kind, source = op.overloadpacket, args[0] if args else None
@@ -54,18 +55,28 @@ class Mending(Interceptor):
             self._squashed[id(result)] = Squashed(result, known.logits, is_log)
         return result
 
-    def _placed(self, args: Any, kwargs: Any) -> Any:
+    def _placed(self, op: OpOverload, written: list[Tensor], args: Any, kwargs: Any) -> Any:
         """`Module.to` leaves constants and plain attributes behind, and code may name a device.
 
-        New tensors are made on the model's device, and any that meets one from there joins it. Only arithmetic
-        among tensors on the CPU stays there, as that of shapes must.
+        New tensors are made on the model's device, and any that meets one from there joins it. Only integers and
+        arithmetic among tensors on the CPU stay there, as shapes and lengths must. What is written to never moves,
+        as the write would go to a copy.
         """
+        if op is aten._pack_padded_sequence.default:
+            return (args[0].to(self._device), args[1].cpu(), *args[2:]), kwargs
         tensors, named = tensors_in(args, kwargs), kwargs.get("device")
-        if named is not None and not (tensors and named.type == "cpu"):
+        if named is not None and not (named.type == "cpu" and (tensors or _makes_integers(op, args, kwargs))):
             kwargs = {**kwargs, "device": self._device}
         if all(tensor.is_cpu for tensor in tensors) or all(tensor.device == self._device for tensor in tensors):
             return args, kwargs
-        return map_aggregate((args, kwargs), lambda value: value.to(self._device) if torch.is_tensor(value) else value)
+        device = written[0].device if written else self._device
+        return map_aggregate((args, kwargs), lambda value: value.to(device) if torch.is_tensor(value) else value)
+
+
+def _makes_integers(factory: OpOverload, args: Any, kwargs: Any) -> bool:
+    if dtype := kwargs.get("dtype"):
+        return dtype in (torch.int32, torch.int64)
+    return factory.overloadpacket in (aten.arange, aten.full) and not any(isinstance(each, float) for each in args)
 
 
 def _lstm_layer(sequence: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -89,7 +100,14 @@ def _keeps_meaning(kind: Any, args: Any, is_log: bool) -> bool:
     return not is_log and kind in STILL_PROBABILITIES and by_numbers
 
 
-def _in_float32(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in OTHER_FLOATS else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in OTHER_FLOATS else value
+def _in_float32(op: OpOverload, written: list[Tensor], args: Any, kwargs: Any) -> Any:
+    """But for what is written to, now or later through a view."""
+    is_view = op.is_view and op is not aten.lift_fresh.default
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            stays = value.dtype not in OTHER_FLOATS or is_view or any(value is each for each in written)
+            return value if stays else value.float()
+        return torch.float32 if isinstance(value, torch.dtype) and value in OTHER_FLOATS else value
+
+    return map_aggregate((args, kwargs), converted)

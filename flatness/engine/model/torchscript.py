@@ -1,5 +1,6 @@
 """All that the loader knows of TorchScript. Other models never come here, so they need none in torch."""
 
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,9 +10,24 @@ import torch
 from torch import Tensor, nn
 
 
-def load(file: IO[bytes]) -> nn.Module:
+def load(file: IO[bytes], device: torch.device) -> nn.Module:
+    """With its tensors on the CPU, and its code ready for `device`."""
     module: nn.Module = torch.jit.load(file, map_location="cpu")
+    for part in module.modules():
+        _retarget(part, device)
     return module
+
+
+def copies(module: nn.Module, device: torch.device) -> dict[int, nn.Module]:
+    """Of the scripts in `module`, by their ids. A `deepcopy` would share its code with the original."""
+    if not is_script(module):
+        return {key: copy for child in module.children() for key, copy in copies(child, device).items()}
+    try:
+        torch.jit.save(module, file := io.BytesIO())
+    except RuntimeError:  # it calls Python, so its code must stay as it is
+        return {}
+    file.seek(0)
+    return {id(module): load(file, device)}
 
 
 def traced(module: nn.Module, images: Tensor) -> nn.Module:
@@ -29,7 +45,7 @@ def code_of(script: Any) -> str:
     return str(script.inlined_graph) if hasattr(script, "forward") else ""
 
 
-def retarget(script: Any, device: torch.device) -> None:
+def _retarget(script: Any, device: torch.device) -> None:
     """Tracing writes the device of that day into the code. This must come before the first call."""
     for method in script._c._method_names():
         for node in script._c._get_method(method).graph.findAllNodes("prim::Constant"):

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 import torch
@@ -48,17 +49,21 @@ class Compiler:
         self._lock = threading.RLock()
         self._recordings: dict[int, Recording] = {}
         self._executors: dict[Shape, Executor] = {}
-        self.is_static, self._cause = True, ""
+        self.is_static, self._has_gradient, self._cause = True, False, ""
         if isinstance(self.executor(Shape(torch.float32, plan.batch)), Rerecorded):
             self.is_static, self.plan = False, plan.in_python()
         elif isinstance(self.executor(Shape(plan.search_type, plan.batch)), Rerecorded):
             self.plan = replace(plan, search_type=torch.float32)
             self.fallbacks[-1] = f"The search ran in float32, not in bfloat16 ({self._cause})."
             self._executors.clear()  # the float32 one was compiled for scoring alone
+        if not self._has_gradient and (fault := self._fault_of_recording()):
+            classifier.give_up_recording()
+            self.is_static, self.plan, self._executors, self.fallbacks = False, plan.in_python(), {}, []
+            self._fall_back("Gradients were taken by plain autograd on the model itself, which is slow", fault)
 
     @property
     def is_lowered(self) -> bool:
-        return not any(isinstance(executor, Rerecorded) for executor in self._executors.values())
+        return self.is_static and not any(isinstance(each, Rerecorded) for each in self._executors.values())
 
     def executor(self, shape: Shape) -> Executor:
         with self._lock:
@@ -88,16 +93,16 @@ class Compiler:
         if not self.is_static:
             return slowest
         gains, cause = [gain for gain in GIVEN_UP_IN_TURN if gain in self.plan.gains], None
-        for lost in range(len(gains) + 1):
+        for lost in (lost for count in range(len(gains) + 1) for lost in combinations(gains, count)):
             try:
-                compiled = self._compiled(shape, gains[lost:])
+                compiled = self._compiled(shape, [gain for gain in gains if gain not in lost])
             except Exception as error:  # an operator that defeats a rewrite only makes the job slower
                 if is_out_of_memory(error):
                     raise
                 cause = cause or error
                 continue
             if cause:
-                self._fall_back(f"{shape} ran without {' and '.join(gains[:lost])}", cause)
+                self._fall_back(f"{shape} ran without {' and '.join(lost)}", cause)
             return compiled
         assert cause
         if shape.lanes:
@@ -113,13 +118,34 @@ class Compiler:
             raise UnwantedFallback(self.fallbacks[-1]) from cause
         log.debug(what, exc_info=cause)
 
-    def _compiled(self, shape: Shape, gains: Sequence[Gain]) -> Compiled:
-        """Raises unless the program agrees with the upload, on other images and weights than were recorded."""
-        classifier, size = self.classifier, shape.batch * max(shape.lanes, 1)
+    def _fault_of_recording(self) -> Exception | None:
+        """Why not even a recording of each pass can stand for the model. It is asked once, for every pass alike."""
+        classifier, (weights, images, goal) = self.classifier, self._example(min(self.plan.batch, 4))
+        try:
+            executor = Rerecorded(classifier, self.loss, torch.float32)
+            logits, gradient, _ = executor.bind(weights, Want.BOTH_GRADIENTS)(images, *goal)
+            with classifier.loaded(weights), torch.enable_grad():
+                own = classifier(images := images.detach().contiguous().requires_grad_())
+                require_close([logits], [own.detach()], [1e-4])
+                if not _points_anywhere(gradient) and _points_anywhere(*self.loss.gradients(own, goal, [images])):
+                    return ArithmeticError("Its recording has no gradient for the images")
+        except Exception as error:  # whatever defeats the recorder only makes the job slower
+            if is_out_of_memory(error):
+                raise
+            return error
+        return None
+
+    def _example(self, size: int) -> tuple[Tensor, Tensor, Goal]:
+        """Other weights and images than were recorded."""
+        weights, classes = self.classifier.weights, self.classifier.classes
         images = filled(self._images[-size:].flip(0, 3), size).contiguous(memory_format=torch.channels_last)
-        row = classifier.weights * (1 + torch.arange(len(classifier.weights), device=images.device).sin() / 100)
+        weights = weights * (1 + torch.arange(len(weights), device=images.device).sin() / 100)
+        return weights, images, Goal.of(torch.arange(size, device=images.device) % classes, classes)
+
+    def _compiled(self, shape: Shape, gains: Sequence[Gain]) -> Compiled:
+        """Raises unless the program agrees with the upload."""
+        classifier, (row, images, goal) = self.classifier, self._example(shape.batch * max(shape.lanes, 1))
         weights = row.repeat(shape.lanes, 1) if shape.lanes else row
-        goal = Goal.of(torch.arange(size, device=images.device) % classifier.classes, classifier.classes)
         is_searched = shape.dtype == self.plan.search_type
         most = Want.BOTH_GRADIENTS if is_searched else Want.LOGITS
         compiled = Compiled(self.forward(shape), self.loss, (weights, images, goal), most, gains)
@@ -131,8 +157,13 @@ class Compiler:
         # A ReLU that rounding tips the other way changes a gradient by far more than it changes the logits.
         for results in found:
             require_close(results, expected, (1e-4, 0.05, 0.05) if shape.dtype == torch.float32 else (0.05, 0.4, 0.4))
+        self._has_gradient |= is_searched and _points_anywhere(compiled.recorded[1])
         compiled.recorded = []
         return compiled
+
+
+def _points_anywhere(gradient: Tensor) -> bool:
+    return bool(gradient.nan_to_num(0, 0, 0).any())
 
 
 def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerances: Sequence[float]) -> None:

@@ -1,4 +1,7 @@
-"""The ways to run a pass. Each evaluates a recording of the model through `Lowered`, so all compute one thing."""
+"""The ways to run a pass. Each evaluates a recording of the model through `Lowered`, so all compute one thing.
+
+Only a model that cannot be recorded is left to plain autograd, and then in every pass.
+"""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -97,8 +100,12 @@ class Rerecorded:
 
     def forward(self, images: Tensor) -> Tensor:
         """Under the weights that the classifier has `loaded`."""
+        if not self.classifier.is_recordable:
+            return self.classifier(images)
         graph = self.classifier.recorded(images).graph
-        return Lowered(graph, self.product_type)(images, self.classifier.layer_tensors)
+        # Unfolded, float32 rounds as the upload does, so any difference between them is the recording's.
+        lowered = Lowered(graph, self.product_type, folds=self.product_type != torch.float32)
+        return lowered(images, self.classifier.layer_tensors)
 
     def _run(self, weights: Tensor, want: Want, images: Tensor, *goal: Tensor) -> Sequence[Tensor]:
         classifier = self.classifier

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from flatness.decisions.studies.summary import clock_of, flatness_of, run_of
 from flatness.reports.plots.marks import band, legend, nothing_yet, panels, rows_named, titled, whiskers
 from flatness.reports.wording import TITLES
-from flatness.schema.figures import figures_of
+from flatness.schema.figures import FIGURES, MEASURES, figures_of
 from flatness.schema.studies import Correlation, StudiedCheckpoint, StudyResult
 
 
@@ -24,9 +24,10 @@ def draw_study(figure: Figure, study: StudyResult) -> None:
 
 
 def _drawings(study: StudyResult, measured: list[StudiedCheckpoint]) -> Iterator[Callable[[Axes], None]]:
-    flatness = [figure for figure in figures_of("flatness") if getattr(measured[0].test, figure)]
+    asked = [figure for figure in MEASURES if figure in FIGURES and getattr(measured[0].test, figure)]
+    flatness = [figure for figure in figures_of("flatness") if figure in asked]
     has_gap = any(entry.robust_loss_gap_interval for entry in measured)
-    for figure in ("robust_loss", "robust_loss_gap" if has_gap else "robust_error", *flatness):
+    for figure in dict.fromkeys(("robust_loss", "robust_loss_gap" if has_gap else "robust_error", *asked)):
         yield partial(_through_training, study, measured, figure)
     against = "robust_loss_gap" if has_gap else "robust_loss"
     for each in study.correlations:

@@ -17,7 +17,7 @@ TINY = 1e-30
 @dataclass(frozen=True)
 class Threat(ABC):
     epsilon: float
-    patch_step: ClassVar[float]  # for the gradient-free search, in ε
+    patch_step: ClassVar[float] = 1.0  # the gradient-free search's step size, in ε
 
     @abstractmethod
     def length(self, vectors: Tensor) -> Tensor: ...
