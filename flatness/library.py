@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from flatness.decisions.fingerprint import fingerprint, retake_settings
-from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.comparison import compare, is_decisive
 from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
 from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.decisions.studies.naming import labels_in, names_of
@@ -79,7 +79,7 @@ def check(
     split, settings = open_for(data, Settings, options)
 
     def take(look: Look) -> tuple[Measurement, Measurement | None]:
-        run, name = partial(measure_split, split=split, settings=look.settings), f"look {look.number}"
+        run, name = partial(measure_split, split=split, settings=look.settings), look.name
         candidate = run(model, device=device, on_progress=part_of(on_progress, name, 0, 1 + (baseline is not None)))
         if baseline is None:
             return candidate, None
@@ -99,7 +99,7 @@ def check(
         if again := retake_settings(settings, *pair):
             settings, pair = again, take(looks(again)[index])
         comparison = compare(*pair, policy, looks(settings)[index])
-        if comparison.verdict != "undecided":
+        if is_decisive(comparison):
             break
     return comparison
 

@@ -18,7 +18,7 @@ from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
 from app.storage.tables import CheckRow, JobRow
 from flatness.decisions.fingerprint import retake_settings
-from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.comparison import compare, is_decisive
 from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.errors import FlatnessError, named
 from flatness.schema.checks import Comparison, Policy
@@ -55,7 +55,7 @@ class Checks:
                     idempotency_key=key,
                 )
                 self._queue.require_modest(_looks(check)[-1].settings)
-                self._take(session, check, 1)
+                self._take(session, check, _looks(check)[0].number)
         self.advance()
         return self.get(project, check.id)
 
@@ -85,7 +85,7 @@ class Checks:
                 for job in _jobs(session, check):
                     if job.status == "queued":
                         loosen(session, job)
-                self._take(session, check, 1)
+                self._take(session, check, min(check.look, 1))
 
     def get(self, project: str, identifier: str) -> Check:
         with self._database.read() as session:
@@ -129,7 +129,7 @@ class Checks:
             try:
                 pair = measurement_of(session, candidate), measurement_of(session, baseline[0]) if baseline else None
                 again = retake_settings(ResolvedSettings.parse(check.settings), *pair)
-                return again or compare(*pair, Policy.parse(check.policy), _looks(check)[check.look - 1])
+                return again or compare(*pair, Policy.parse(check.policy), _look(check, check.look))
             except (
                 FlatnessError,
                 ValueError,
@@ -149,7 +149,7 @@ class Checks:
             elif isinstance(judged, ResolvedSettings):
                 check.settings = judged.model_dump()
                 self._take(session, check, check.look)
-            elif judged.verdict == "undecided" and check.look < len(_looks(check)):
+            elif not is_decisive(judged) and check.look < _looks(check)[-1].number:
                 self._take(session, check, check.look + 1)
             else:
                 check.result = judged.model_dump()
@@ -157,7 +157,7 @@ class Checks:
 
     def _take(self, session: Session, check: CheckRow, look: int) -> None:
         """Put the jobs of `look`, on one kind of device, in place of the check's present ones."""
-        settings, before = _looks(check)[look - 1].settings, _jobs(session, check)
+        settings, before = _look(check, look).settings, _jobs(session, check)
 
         def job_for(checkpoint: str) -> str:
             order = Order(check.project, checkpoint, check.dataset, check.dataset_sha256, settings, check.device)
@@ -183,6 +183,10 @@ class Checks:
 def _looks(check: CheckRow) -> list[Look]:
     settings, policy = ResolvedSettings.parse(check.settings), Policy.parse(check.policy)
     return plan_looks(settings, check.available, policy, has_baseline=check.baseline_checkpoint is not None)
+
+
+def _look(check: CheckRow, number: int) -> Look:
+    return {look.number: look for look in _looks(check)}[number]
 
 
 def _sides(check: CheckRow) -> list[str]:
@@ -212,9 +216,8 @@ def _shown(session: Session, check: CheckRow) -> Check:
     shown = Check.model_validate(check)
     if check.status == "running":
         jobs = _jobs(session, check)
-        shown.progress = joint_progress([(job.status, job.progress) for job in jobs]).as_part(
-            f"look {check.look}", 0, 1
-        )
-        if check.look == 1 and all(job.status != "running" for job in jobs):
+        progress = joint_progress([(job.status, job.progress) for job in jobs])
+        shown.progress = progress.as_part(_look(check, check.look).name, 0, 1)
+        if check.look == _looks(check)[0].number and all(job.status != "running" for job in jobs):
             shown.status = "queued"
     return shown

@@ -42,6 +42,7 @@ def junit(outcome: Comparison | ProblemDetails, labels: Labels) -> str:
                 kind = "failure" if finding.verdict == "regressed" else "error"
                 SubElement(case, kind, type=finding.verdict, message=figures)
             SubElement(case, "system-out").text = figures
+        SubElement(suite, "system-out").text = verdict_sentence(outcome)
     for attribute, path in (("tests", "testcase"), ("failures", "*/failure"), ("errors", "*/error")):
         suite.set(attribute, str(len(suite.findall(path))))
     root = Element("testsuites", suite.attrib)

@@ -123,7 +123,8 @@ def findings_table(comparison: Comparison) -> Table:
         difference = number(figure, finding.value if change else None, change=True)
         bounds = (interval(figure, finding, change=change), number(figure, finding.allowed, change=change))
         rows.append((finding_name(finding), *levels, difference, *bounds, finding.verdict))
-    return Table(f"{conditions(comparison.candidate.settings)}, look {comparison.looks}", FINDING_COLUMNS, rows)
+    look = "early look" if comparison.ended_early else f"look {comparison.looks}"
+    return Table(f"{conditions(comparison.candidate.settings)}, {look}", FINDING_COLUMNS, rows)
 
 
 def worsened_table(comparison: Comparison) -> Table:
@@ -137,9 +138,10 @@ def worsened_table(comparison: Comparison) -> Table:
 
 def verdict_sentence(comparison: Comparison) -> str:
     names = ", ".join(finding_name(f).lower() for f in comparison.findings if f.verdict == comparison.verdict)
+    early = f" The check ended early, on {comparison.examples} examples, and measured only errors and losses."
     return {
         "passed": "Passed: every figure is within what the policy allows.",
-        "regressed": f"Regressed: {names} rose by more than the policy allows.",
+        "regressed": f"Regressed: {names} rose by more than the policy allows.{early * comparison.ended_early}",
         "undecided": f"Undecided: {comparison.examples} examples cannot tell whether the policy holds for {names}. "
         "Give more examples, or a wider tolerance.",
     }[comparison.verdict]

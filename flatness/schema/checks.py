@@ -78,7 +78,10 @@ class Comparison(Figures):
     findings: list[Finding]
     worsened: list[Worsened]
     examples: int
-    looks: int = Field(description="How many were taken.")
+    looks: int = Field(description="How many were taken. The early look counts only where it was the only one.")
+    ended_early: bool = Field(
+        False, description="A regression was plain on a small part of the sample, so flatness was not measured."
+    )
     policy: Policy
     candidate: Result
     baseline: Result | None

@@ -139,7 +139,7 @@ class Check(Work):
     baseline_name: str | None
     dataset: str
     labels: Labels
-    look: int
+    look: int = Field(description="The present one, from 1. The early look is 0.")
     candidate_job: str
     baseline_job: str | None
     result: Comparison | None

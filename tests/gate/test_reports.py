@@ -35,6 +35,15 @@ def test_markdown_gives_the_verdict_and_keeps_labels_as_text(comparison):
     assert report.rstrip().splitlines()[-1].startswith("`` branch=")
 
 
+def test_a_check_that_ended_early_says_so_and_on_how_many_examples(late, comparison):
+    found = flatness.check(late, TEST_DATA, epsilon=0.1, examples=512, policy={"limits": {"robust_error": 0.05}})
+    assert (found.verdict, found.ended_early, found.looks, found.examples) == ("regressed", True, 1, 64)
+    assert found.candidate.worst_flatness is None
+    for report in (markdown, junit):
+        assert "ended early, on 64 examples" in report(found, {})
+        assert "early" not in report(comparison, {})
+
+
 def test_an_error_is_reported_as_one():
     problem = flatness.FlatnessError("state_dict", "Not <a> model.").problem
     assert ElementTree.fromstring(junit(problem, {})).get("errors") == "1"

@@ -7,7 +7,7 @@ import torch
 import flatness
 from flatness import library
 from flatness.decisions import fingerprint
-from flatness.decisions.gate.comparison import compare
+from flatness.decisions.gate.comparison import compare, is_decisive
 from flatness.decisions.gate.local import LocalBaselines
 from flatness.decisions.gate.looks import plan_looks
 from flatness.schema.checks import Policy
@@ -29,7 +29,7 @@ def template(late):
     return flatness.measure(late, TEST_DATA, **QUICK)
 
 
-def simulated(template, generator, difficulty, worse_by=0.0):
+def simulated(template, look, generator, difficulty, worse_by=0.0):
     """A model that finds the same examples hard as the others do, with luck of its own on each example and draw."""
     count, groups = len(difficulty), np.arange(len(difficulty)) // 8
     margins = difficulty + worse_by + 0.7 * generator.normal(size=count)
@@ -45,7 +45,7 @@ def simulated(template, generator, difficulty, worse_by=0.0):
         index=range(count), label=[0] * count, draw_group=groups.tolist(), **{k: v.tolist() for k, v in values.items()}
     )
     means = {name: getattr(template, name).model_copy(update={"value": each.mean()}) for name, each in values.items()}
-    return template.model_copy(update={"per_example": columns, **means})
+    return template.model_copy(update={"per_example": columns, "settings": look.settings, **means})
 
 
 def verdicts(template, policy, trials, worse_by=0.0):
@@ -53,10 +53,11 @@ def verdicts(template, policy, trials, worse_by=0.0):
     for _ in range(trials):
         for look in plan_looks(ResolvedSettings(examples=1000, epsilon=0.1), 10_000, policy, has_baseline=True):
             difficulty = generator.normal(-1, 2, look.settings.examples)
-            pair = simulated(template, generator, difficulty, worse_by), simulated(template, generator, difficulty)
-            if (verdict := compare(*pair, policy, look).verdict) != "undecided":
+            pair = (simulated(template, look, generator, difficulty, by) for by in (worse_by, 0))
+            if is_decisive(comparison := compare(*pair, policy, look)):
                 break
-        found[verdict] += 1 / trials
+        found[comparison.verdict] += 1 / trials
+        found["early"] += comparison.ended_early / trials
     return found
 
 
@@ -69,6 +70,38 @@ def test_with_the_default_policy_equally_good_models_mostly_pass_and_a_worse_one
     assert equal["regressed"] == 0
     assert equal["passed"] > 0.5
     assert verdicts(template, Policy(), 100, worse_by=0.4)["regressed"] > 0.95
+
+
+def test_a_gross_regression_nearly_always_ends_early(template):
+    assert verdicts(template, Policy(), 40, worse_by=1)["early"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "policy", "examples"),
+    [
+        ({"epsilons": "0.2", "worst_radii": "0.01"}, {}, 250),
+        ({"measures": "robust_loss"}, {}, 125),
+        ({"measures": "robust_loss", "examples": 512}, {}, 64),
+        ({"examples": 511}, {}, None),
+        ({}, {"looks": 1}, None),
+        ({}, {"limits": {"worst_flatness": 1}}, None),
+    ],
+)
+def test_an_early_look_is_taken_where_it_is_cheap_and_has_a_test_and_it_shares_the_error_rate(
+    options, policy, examples
+):
+    settings = ResolvedSettings.parse({"examples": 2000, "epsilon": 0.1} | options)
+    looks = plan_looks(settings, 10_000, Policy.parse({"limits": {"robust_error": 0.5}} | policy), has_baseline=False)
+    cheap = [ResolvedSettings(examples=examples, epsilon=0.1, measures="robust_loss")] if examples else []
+    assert [look.settings for look in looks[: len(cheap) + 1]] == [*cheap, settings]
+    assert sum(look.error_rate for look in looks) == pytest.approx(0.05)
+
+
+def test_the_early_look_cannot_pass_a_check():
+    model = small_cnn()
+    options = {"measures": "robust_loss", "allow_chance": True, "normalize": "none", "epsilon": 0}
+    found = flatness.check(model, labelled_by(model, 512), policy={"limits": {"robust_loss": 100}}, **options)
+    assert (found.verdict, found.ended_early, found.looks, found.examples) == ("passed", False, 1, 512)
 
 
 def test_looks_take_more_examples_and_then_more_draws_and_share_the_error_rate():

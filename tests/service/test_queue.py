@@ -182,6 +182,30 @@ def test_every_look_of_a_check_goes_to_the_kind_of_device_that_took_its_first_jo
     assert client.checks.get(check).result.looks == 2
 
 
+@pytest.mark.parametrize("server", ["embedded"], indirect=True)
+def test_the_early_look_ends_a_check_only_as_regressed_and_the_history_shows_both(server, early, late, measurement):
+    client, asked = in_project(server), []
+    client.baselines.set("main", early)
+    request = {"checkpoint": client.checkpoints.upload(late).id, "baseline": "main", "dataset": "fashion-mnist"}
+    request |= {"examples": 512, "measures": "worst_flatness"}
+    whole = flatness.measure(late, TEST_DATA, device="cpu", precision="float32", examples=4).model_dump(mode="json")
+    passing = client.checks.submit(CheckRequest.parse(request))
+    assert (passing.status, passing.look) == ("queued", 0)
+    while job := claim(server):
+        asked.append(job["task"]["settings"]["examples"])
+        report(server, job, measurement=measurement if asked[-1] == 64 else whole)
+    found = client.checks.get(passing.id).result
+    assert (asked, found.verdict, found.ended_early, found.looks) == ([64, 64, 512, 512], "passed", False, 1)
+    errors = {"per_example": measurement["per_example"] | {"robust_error": [True] * 4}}
+    failing = client.checks.submit(CheckRequest.parse(request | {"seed": 1, "policy": {"limits": {"robust_error": 0}}}))
+    for _ in range(2):
+        report(server, claim(server), measurement=measurement | errors)
+    found = client.checks.get(failing.id).result
+    assert (found.verdict, found.ended_early, claim(server)) == ("regressed", True, None)
+    history = server.http.get("/v1/baselines/main/plot.svg", headers=client.headers).text
+    assert all(words in history for words in ("passed", "regressed", "Worst-case flatness"))
+
+
 def test_a_stored_baseline_serves_on_its_own_kind_of_device_until_no_such_worker_is_left(
     server, early, late, measurement
 ):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flatness.decisions.fingerprint import differences
-from flatness.decisions.gate.looks import Look, measured_figures
+from flatness.decisions.gate.looks import EARLY, Look, measured_figures
 from flatness.errors import FlatnessError
 from flatness.schema.checks import Comparison, Finding, Policy, Tolerance, Verdict, Worsened
 from flatness.schema.figures import FIGURES, Estimate
@@ -35,11 +35,17 @@ def compare(candidate: Measurement, baseline: Measurement | None, policy: Policy
         findings=findings,
         worsened=_worsened(candidate, baseline) if baseline else [],
         examples=len(candidate.per_example.index),
-        looks=look.number,
+        looks=max(look.number, 1),
+        ended_early=look.number == EARLY,
         policy=policy,
         candidate=candidate.result,
         baseline=baseline and baseline.result,
     )
+
+
+def is_decisive(comparison: Comparison) -> bool:
+    """Whether the check needs no further look. The early look cannot pass one, as it leaves figures out."""
+    return comparison.verdict == "regressed" or (comparison.verdict == "passed" and not comparison.ended_early)
 
 
 def _require_comparable(candidate: Measurement, baseline: Measurement) -> None:

@@ -8,11 +8,19 @@ from flatness.schema.checks import Policy
 from flatness.schema.figures import CHECKED, FIGURES, MEASURES
 from flatness.schema.settings import MOST_EXAMPLES, ResolvedSettings, Settings
 
+EARLY = 0  # the number of the cheap look before the first, which can end a check only as regressed
+EARLY_SHARE = 0.04  # of the false-alarm rate
+FEWEST_EARLY = 64  # examples
+
 
 class Look(NamedTuple):
-    number: int  # from 1
+    number: int  # from 1, or EARLY
     settings: ResolvedSettings
     error_rate: float
+
+    @property
+    def name(self) -> str:
+        return "early look" if self.number == EARLY else f"look {self.number}"
 
 
 def plan_looks(settings: ResolvedSettings, available: int, policy: Policy, *, has_baseline: bool) -> list[Look]:
@@ -28,16 +36,31 @@ def plan_looks(settings: ResolvedSettings, available: int, policy: Policy, *, ha
             plans.append(last.changed(sweeps=min(4 * sweeps, 1000)))
         else:
             break
-    # Most checks end at the first look, so it gets half of the rate. The shares add up to 1.
-    shares = [0.5 ** min(number, len(plans) - 1) for number in range(1, len(plans) + 1)]
-    return [
-        Look(n, plan, (1 - policy.confidence) * share)
-        for n, (plan, share) in enumerate(zip(plans, shares, strict=True), 1)
-    ]
+    early = _early_looks(settings, policy, has_baseline)
+    rate = 1 - policy.confidence - sum(look.error_rate for look in early)
+    # Most checks end at the first look, so it gets half of that. The shares add up to 1.
+    return early + [Look(n, plan, rate * 0.5 ** min(n, len(plans) - 1)) for n, plan in enumerate(plans, 1)]
 
 
 def measured_figures(settings: Settings) -> list[str]:
     return [figure for figure in CHECKED if figure in settings.measures or figure not in MEASURES]
+
+
+def _early_looks(first: ResolvedSettings, policy: Policy, has_baseline: bool) -> list[Look]:
+    """One, where it is far cheaper than the first look and has something to test."""
+    cheap = first.changed(measures=["robust_loss"], epsilons=(), average_radii=(), worst_radii=())
+    if policy.looks == 1 or first.examples < 8 * FEWEST_EARLY or not _has_tests(cheap, policy, has_baseline):
+        return []
+    # Where the first look measures no more than this one, only fewer examples can keep this one cheap.
+    examples = max(first.examples // (16 if cheap == first else 8), FEWEST_EARLY)
+    return [Look(EARLY, cheap.changed(examples=examples), EARLY_SHARE * (1 - policy.confidence))]
+
+
+def _has_tests(settings: Settings, policy: Policy, has_baseline: bool) -> bool:
+    return any(
+        getattr(policy.limits, figure) is not None or (has_baseline and getattr(policy.tolerances, figure) != "off")
+        for figure in measured_figures(settings)
+    )
 
 
 def _require_tests(settings: Settings, policy: Policy, has_baseline: bool) -> None:
@@ -46,8 +69,7 @@ def _require_tests(settings: Settings, policy: Policy, has_baseline: bool) -> No
         raise FlatnessError(
             "invalid_request", f"The policy limits {unmeasured[0]}, which is not among the `measures`. Add it to them."
         )
-    compared = [figure for figure in measured_figures(settings) if getattr(policy.tolerances, figure) != "off"]
-    if not limited and not (has_baseline and compared):
+    if not _has_tests(settings, policy, has_baseline):
         raise FlatnessError(
             "nothing_to_check",
             "There is no baseline to compare with, or every tolerance is off, and the policy sets no limit. Give "

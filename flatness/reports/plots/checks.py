@@ -35,15 +35,18 @@ def draw_history(figure: Figure, checks: Sequence[Check]) -> None:
         return nothing_yet(figure, "No check has used this baseline.")
 
     def asked(check: Check, result: Comparison) -> object:
-        return check.dataset, result.candidate.settings.model_dump(exclude={"examples", "sweeps", "seed"})
+        varying = {"examples", "sweeps", "seed", "measures", "epsilons", "average_radii", "worst_radii"}  # by look
+        return check.dataset, result.candidate.settings.model_dump(exclude=varying)
 
     done = [(check, result) for check, result in done if asked(check, result) == asked(*done[-1])]
-    times, latest = [check.created for check, _ in done], done[-1][1].candidate
-    figures = [name for name in CHECKED if getattr(latest, name)]
+    latest = done[-1][1].candidate
+    figures = [name for name in CHECKED if any(getattr(result.candidate, name) for _, result in done)]
     for axes, name in zip(panels(figure, len(figures)), figures, strict=True):
-        band(axes, times, [getattr(result.baseline, name) for _, result in done], "baseline", drawstyle="steps-post")
+        shown = [(check.created, result) for check, result in done if getattr(result.candidate, name)]
+        baselines = [getattr(result.baseline, name) for _, result in shown]
+        band(axes, [time for time, _ in shown], baselines, "baseline", drawstyle="steps-post")
         for verdict, colour in COLOURS.items():
-            if points := [(c.created, getattr(r.candidate, name).value) for c, r in done if r.verdict == verdict]:
+            if points := [(time, getattr(r.candidate, name).value) for time, r in shown if r.verdict == verdict]:
                 axes.plot(*zip(*points, strict=True), "D", color=colour, markersize=4.5, label=f" {verdict}")
         titled(axes, name)
         axes.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=6, minticks=2))
