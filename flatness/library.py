@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,7 +12,7 @@ from flatness.decisions.gate.comparison import compare, is_decisive
 from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
 from flatness.decisions.gate.looks import Look, plan_looks
 from flatness.decisions.studies.naming import labels_in, names_of
-from flatness.decisions.studies.parts import plan_parts
+from flatness.decisions.studies.parts import Part, contenders, plan_parts
 from flatness.decisions.studies.summary import summarise
 from flatness.engine.devices import Device
 from flatness.engine.jobs.landscape import landscape_of_split
@@ -122,16 +123,29 @@ def study(
     test = open_split(data, decoding)
     train = None if train_data is None else open_split(train_data, decoding.changed(split="train"))
     parts = plan_parts(asked, len(test), len(train) if train else None, usual_epsilon_of(data))
-    entries, losses = [], {}
-    for name, model in models.items():
-        entries.append(StudiedCheckpoint(name=name, labels=labels_in(name) | (labels or {}).get(name, {})))
+    entries = {
+        name: StudiedCheckpoint(name=name, labels=labels_in(name) | (labels or {}).get(name, {})) for name in models
+    }
+    losses: dict[str, list[float]] = {}  # on test examples, of the checkpoints that have not failed
+    steps = len(models) * len(parts)
+
+    def take(name: str, part: Part, step: int) -> None:
+        split, report = train if train and part == "train" else test, part_of(on_progress, name, step, steps)
         try:
-            for number, (part, settings) in enumerate(parts.items(), (len(entries) - 1) * len(parts)):
-                report = part_of(on_progress, name, number, len(models) * len(parts))
-                split = train if train and part == "train" else test
-                measurement = measure_split(model, split, settings, device=device, on_progress=report)
-                setattr(entries[-1], part, measurement.result)
-                losses[name, part] = measurement.per_example.robust_loss
+            measurement = measure_split(models[name], split, parts[part], device=device, on_progress=report)
         except FlatnessError as error:
-            entries[-1].error = error.problem
-    return summarise(entries, "held_out" in parts, lambda name: losses[name, "test"])
+            entries[name].error = error.problem
+            losses.pop(name, None)
+        else:
+            setattr(entries[name], part, measurement.result)
+            if part == "test":
+                losses[name] = measurement.per_example.robust_loss
+
+    for step, (name, part) in enumerate(product(models, [part for part in parts if part != "held_out"])):
+        if not entries[name].error:
+            take(name, part, step)
+    # A contender that fails may leave room for others.
+    while "held_out" in parts and (due := [name for name in contenders(losses) if not entries[name].held_out]):
+        for step, name in enumerate(due, steps - len(due)):
+            take(name, "held_out", step)
+    return summarise([*entries.values()], losses.__getitem__)

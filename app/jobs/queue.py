@@ -1,6 +1,7 @@
 """Putting jobs into the queue and ending them, inside a caller's transaction."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self, get_args
@@ -59,8 +60,11 @@ class Order:
 
 
 class Queue:
-    def __init__(self, settings: ServerSettings, wakeups: Wakeups, endings: Endings) -> None:
-        self._settings, self._wakeups, self._endings = settings, wakeups, endings
+    def __init__(
+        self, settings: ServerSettings, wakeups: Wakeups, endings: Endings, on_end: Callable[[Session, str], None]
+    ) -> None:
+        """`on_end` is called within the transaction that ends a job, with each study that has the job."""
+        self._settings, self._wakeups, self._endings, self._on_end = settings, wakeups, endings, on_end
 
     def enqueue(
         self,
@@ -118,7 +122,10 @@ class Queue:
             job.progress = {"stage": "done", "fraction": 1, "seconds_left": 0}
         else:
             job.fingerprint = None
-        self.announce(session, job.id, *session.scalars(select(StudyJobRow.study).filter_by(job=job.id)))
+        studies = {*session.scalars(select(StudyJobRow.study).filter_by(job=job.id))}
+        for study in studies:
+            self._on_end(session, study)
+        self.announce(session, job.id, *studies)
         log.info("Job %s", status, extra={"job": job.id, "attempt": job.attempt, "code": error and error.code})
 
     def announce(self, session: Session, *identifiers: str) -> None:

@@ -9,13 +9,13 @@ from sqlalchemy.orm import Session
 from app.checkpoints.service import checkpoint_row
 from app.datasets.service import Datasets
 from app.jobs.queue import Order, Purpose, Queue
-from app.jobs.service import failure_of, joint_progress, measurement_of
+from app.jobs.service import failure_of, joint_progress
 from app.storage.database import Database
 from app.storage.files import needed_files
 from app.storage.queries import Paging, find, of_project, page_of, repeated
-from app.storage.tables import JobRow, StudyJobRow, StudyRow
+from app.storage.tables import DetailRow, JobRow, StudyJobRow, StudyRow
 from flatness.decisions.studies.naming import labels_in
-from flatness.decisions.studies.parts import plan_parts
+from flatness.decisions.studies.parts import contenders, plan_parts
 from flatness.decisions.studies.summary import summarise
 from flatness.errors import FlatnessError
 from flatness.revision import engine_revision
@@ -51,6 +51,7 @@ class Studies:
                 session.flush()
                 for entry in request.checkpoints:
                     self._add(session, study, entry)
+                self.follow(session, study.id)
         return self.get(project, study.id)
 
     def add(self, project: str, identifier: str, entry: StudyEntry) -> Study:
@@ -87,6 +88,31 @@ class Studies:
             session.execute(delete(StudyJobRow).filter_by(study=study.id))
             session.delete(study)
 
+    def follow(self, session: Session, identifier: str) -> None:
+        """Once a closed study's jobs have all ended, measure its contenders on held-out examples.
+
+        This is part of the transaction that closes the study or ends its last job, so it never seems to have ended.
+        """
+        study = session.get_one(StudyRow, identifier)
+        if "held_out" not in study.parts or _shown(session, study).status != "succeeded":
+            return
+        jobs = _jobs(session, study)
+        failed = {link.name for link, job in jobs if job.status != "succeeded"}
+        held_out = {link.name for link, _ in jobs if link.part == "held_out"}
+        tests = {link.name: (link, job) for link, job in jobs if link.part == "test" and link.name not in failed}
+        # With a contender's file deleted, or a result of the wrong length, the test examples must choose.
+        with suppress(FlatnessError, ValueError):
+            losses = {name: _losses(session, job) for name, (_, job) in tests.items()}
+            due = [tests[name] for name in contenders(losses) if name not in held_out]
+            for _, job in due:
+                checkpoint_row(session, study.project, job.checkpoint)
+            for link, job in due:
+                order = _order(study, "held_out", job.checkpoint)
+                new = self._queue.enqueue(session, order, Purpose.STUDY, was_admitted=True)
+                session.add(
+                    StudyJobRow(study=study.id, name=link.name, labels=link.labels, part="held_out", job=new.id)
+                )
+
     def renew_unfinished(self) -> None:
         """At start. A study that has not ended measures again what another engine measured, so that it ranks alike."""
         waiting = select(StudyJobRow.study).join(JobRow).where(JobRow.status.in_(UNFINISHED))
@@ -119,12 +145,8 @@ class Studies:
             raise FlatnessError("name_taken", f"The study has another checkpoint named {name!r}. Give a `name`.", 409)
         if len(present) >= MOST_CHECKPOINTS:
             raise FlatnessError("job_too_large", f"A study takes at most {MOST_CHECKPOINTS} checkpoints.", 413)
-        for part, plan in study.parts.items():
-            settings = ResolvedSettings.parse(plan["settings"])
-            order = Order(
-                study.project, entry.checkpoint, plan["dataset"], plan["dataset_sha256"], settings, study.device
-            )
-            job = self._queue.enqueue(session, order, Purpose.STUDY)
+        for part in (part for part in study.parts if part != "held_out"):
+            job = self._queue.enqueue(session, _order(study, part, entry.checkpoint), Purpose.STUDY)
             labels = labels_in(name) | entry.labels
             session.add(StudyJobRow(study=study.id, name=name, labels=labels, part=part, job=job.id))
 
@@ -133,8 +155,24 @@ class Studies:
             study.cancelled = True
             for _, job in _jobs(session, study):
                 self._queue.release(session, job)
-        study.open = False
+            # Else the contenders would count as failed, and the choice would fall to the others.
+            session.execute(delete(StudyJobRow).filter_by(study=study.id, part="held_out"))
+        if study.open:
+            study.open = False
+            self.follow(session, study.id)
         self._queue.announce(session, study.id)
+
+
+def _order(study: StudyRow, part: str, checkpoint: str) -> Order:
+    plan = study.parts[part]
+    settings = ResolvedSettings.parse(plan["settings"])
+    return Order(study.project, checkpoint, plan["dataset"], plan["dataset_sha256"], settings, study.device)
+
+
+def _losses(session: Session, job: JobRow) -> list[float]:
+    """Each example's robust loss."""
+    losses: list[float] = session.scalars(select(DetailRow.per_example["robust_loss"]).filter_by(id=job.id)).one()
+    return losses
 
 
 def _jobs(session: Session, study: StudyRow) -> Sequence[tuple[StudyJobRow, JobRow]]:
@@ -144,25 +182,31 @@ def _jobs(session: Session, study: StudyRow) -> Sequence[tuple[StudyJobRow, JobR
 
 
 def _shown(session: Session, study: StudyRow) -> Study:
-    states = session.execute(select(JobRow.status, JobRow.progress).join(StudyJobRow).filter_by(study=study.id)).all()
-    statuses = {status for status, _ in states}
+    query = select(StudyJobRow.part, JobRow.status, JobRow.progress).filter_by(study=study.id).join(JobRow)
+    states = session.execute(query).all()
+    statuses, parts = {state.status for state in states}, [state.part for state in states]
     status: Status = "succeeded"
     if study.cancelled:
         status = "cancelled"
     elif study.open or not statuses.isdisjoint(UNFINISHED):
         status = "queued" if statuses == {"queued"} else "running"
+    progress = joint_progress([(state.status, state.progress) for state in states])
+    # Any checkpoint may need held-out examples. Once the contenders are known, the others' share counts as done.
+    if most := parts.count("test") * len(study.parts):
+        spared = most - len(states) if "held_out" in parts or status == "succeeded" else 0
+        progress.fraction = (progress.fraction * len(states) + spared) / most
     return Study(
         **{name: getattr(study, name) for name in ("id", "created", "name", "dataset", "open")},
         status=status,
-        checkpoints=len(states) // len(study.parts),
-        progress=joint_progress(states),
+        checkpoints=parts.count("test"),
+        progress=progress,
     )
 
 
 def _result(session: Session, study: StudyRow) -> StudyResult:
     fields: dict[str, dict[str, object]] = {}
-    tests = {}
-    for link, job in _jobs(session, study):
+    tests, jobs = {}, _jobs(session, study)
+    for link, job in jobs:
         entry = fields.setdefault(link.name, {"name": link.name, "labels": link.labels})
         entry[link.part] = job.result
         if error := failure_of(job):
@@ -171,6 +215,6 @@ def _result(session: Session, study: StudyRow) -> StudyResult:
             tests[link.name] = job
     return summarise(
         [StudiedCheckpoint.model_validate(entry) for entry in fields.values()],
-        "held_out" in study.parts,
-        lambda name: measurement_of(session, tests[name]).per_example.robust_loss,
+        lambda name: _losses(session, tests[name]),
+        has_ended=not study.open and all(job.status not in UNFINISHED for _, job in jobs),
     )

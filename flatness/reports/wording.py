@@ -176,8 +176,10 @@ def study_tables(study: StudyResult) -> Iterator[Table]:
 def study_sentence(study: StudyResult) -> str:
     if study.best is None:
         return "No checkpoint has been measured."
-    examples = study.best_chosen_on.replace("_", "-")
-    chosen = f"Stop early at {study.best}: it has the lowest robust loss on {examples} examples."
+    examples = "test examples"
+    if study.best_chosen_on == "held_out":
+        examples = f"held-out examples, of {sum(bool(entry.held_out) for entry in study.checkpoints)} contenders"
+    chosen = f"Stop early at {study.best}: it has the lowest robust loss on {examples}."
     overfitting = with_interval("robust_loss", study.last_minus_best)
     return (
         chosen

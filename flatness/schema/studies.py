@@ -28,7 +28,10 @@ CORRELATED = (*figures_of("flatness"), "clean_average_flatness", "clean_worst_fl
 
 
 class StudiedCheckpoint(Figures):
-    """Results are None until they are there, and where `error` says why they never will be."""
+    """Results are None until they are there, and where `error` says why they never will be.
+
+    Only the checkpoints that could be the best get `held_out`.
+    """
 
     name: str
     labels: Labels = {}
@@ -65,7 +68,8 @@ class StudyResult(Figures):
     checkpoints: list[StudiedCheckpoint]
     best: str | None = Field(None, description="The checkpoint with the lowest robust loss: where to stop early.")
     best_chosen_on: Literal["held_out", "test"] = Field(
-        "held_out", description="`test` only where no examples could be held out."
+        "held_out",
+        description="`test` where those examples leave one contender, where none could be held out, and until the end.",
     )
     last: str | None = Field(None, description="The latest checkpoint of the run that `best` belongs to.")
     last_minus_best: Estimate | None = Field(

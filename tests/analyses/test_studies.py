@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 import flatness
 from examples.network import trained
@@ -52,6 +53,28 @@ def test_a_study_finds_the_best_epoch_and_the_growing_gap(study):
     ]
 
 
+def test_held_out_examples_go_only_to_checkpoints_that_could_be_the_best():
+    def head(*weights):
+        """Its loss is set by the first two pixels, of which one is lit."""
+        model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2, bias=False)).eval()
+        model[1].weight.data = torch.tensor([[*weights, 0, 0], [0, 0, 1, 1.0]])
+        return model
+
+    # The first pixel is the commoner in the 32 test examples, and the second in the 16 held-out ones.
+    lit = torch.tensor([0] * 15 + [1] * 13 + [2] * 4 + [1] * 14 + [2] * 2)
+    data = torch.eye(4)[lit].view(-1, 1, 2, 2), (lit == 2).long()
+    options = {"examples": 32, "epsilon": 0, "measures": "robust_loss", "allow_chance": True, "normalize": "none"}
+    models, reports = {"lucky": head(3, 2), "poor": head(0.5, 0.5), "good": head(2, 3)}, []
+    found = flatness.study(models, data, on_progress=reports.append, **options)
+    assert min(found.checkpoints, key=lambda entry: entry.test.robust_loss.value).name == "lucky"
+    assert (found.best, found.best_chosen_on) == ("good", "held_out")
+    assert [entry.name for entry in found.checkpoints if entry.held_out] == ["lucky", "good"]
+    assert [each.fraction for each in reports] == sorted(each.fraction for each in reports)
+    found = flatness.study({name: models[name] for name in ("poor", "good")}, data, **options)
+    assert (found.best, found.best_chosen_on) == ("good", "test")
+    assert not any(entry.held_out for entry in found.checkpoints)
+
+
 def test_the_csv_has_a_row_each_and_no_formula(study):
     rows = list(csv.DictReader(io.StringIO(study_csv(study))))
     assert float(rows[0]["test_robust_loss"]) == study.checkpoints[0].test.robust_loss.value
@@ -64,13 +87,16 @@ def test_the_csv_has_a_row_each_and_no_formula(study):
     ("available", "asked", "tested", "held"),
     [
         (10_000, None, 1000, 500),
+        (10_000, 256, 256, 128),
+        (10_000, 4000, 4000, 2000),
+        (10_000, 8, 8, 16),
         (900, None, 600, 300),
         (900, 800, 800, 100),
         (900, 900, 900, None),
         (20, None, 20, None),
     ],
 )
-def test_held_out_examples_are_never_tested(available, asked, tested, held):
+def test_held_out_examples_follow_the_sample_and_are_never_tested(available, asked, tested, held):
     parts = plan_parts(Settings(examples=asked), available, None, None)
     assert (parts["test"].examples, getattr(parts.get("held_out"), "examples", None)) == (tested, held)
 

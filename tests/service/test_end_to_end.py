@@ -174,6 +174,10 @@ def test_a_training_script_adds_to_an_open_study_and_a_bad_checkpoint_fails_alon
         None,
     ]
     assert (result.best, result.checkpoints[2].error.code) == (local.best, "non_finite_weights")
+    assert result.best_chosen_on == local.best_chosen_on == "held_out"
+    assert [each.held_out.robust_loss for each in result.checkpoints[:2]] == [
+        each.held_out.robust_loss for each in local.checkpoints
+    ]
     assert service.http.get(f"/v1/studies/{study}/table.csv").text.count("\n") == 4
     assert service.http.get(f"/v1/studies/{study}/plot.png").content.startswith(b"\x89PNG")
     with refused("study_closed"):

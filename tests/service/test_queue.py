@@ -1,7 +1,9 @@
 """The server's side of the queue, with the tests in the workers' place."""
 
 import json
+import shutil
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import flatness
 from benchmarks.cluster import Cluster, eventually
 from flatness.revision import engine_revision
-from flatness.schema.service import CheckRequest
+from flatness.schema.service import CheckRequest, StudyRequest
 from tests.material import TEST_DATA, refused
 from tests.service.conftest import member, submit
 
@@ -114,7 +116,7 @@ def test_projects_take_turns_and_a_check_goes_before_a_study(server, early, late
         order.append(job["job"])
         report(server, job, error=CRASH)
     assert [job for job in order if job not in theirs][0] == check["candidate_job"]  # noqa: RUF015
-    assert [job in theirs for job in order] in ([True, False] * 2 + [False] * 3, [False, True] * 2 + [False] * 3)
+    assert [job in theirs for job in order] in ([True, False] * 2 + [False], [False, True] * 2 + [False])
 
 
 def test_a_job_goes_only_to_a_worker_that_may_run_it(server, late):
@@ -247,6 +249,44 @@ def test_a_look_whose_sides_searched_in_two_precisions_is_taken_again_in_float32
         report(server, job, measurement=measurement, provenance={"search_precision": used})
     found = client.checks.get(check).result
     assert (asked, found.verdict, found.looks) == (["auto", "auto", "float32", "float32"], "passed", 1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "best", "chosen_on"),
+    [
+        ("measured", "succeeded", "close", "held_out"),
+        ("cancelled", "cancelled", "lowest", "test"),
+        ("deleted", "succeeded", "lowest", "test"),
+    ],
+)
+def test_a_study_ends_with_held_out_examples_for_its_contenders(
+    server, tmp_path, late, measurement, ending, status, best, chosen_on
+):
+    def finish(*losses):
+        columns, mean = measurement["per_example"] | {"robust_loss": losses}, sum(losses) / 4
+        found = {"per_example": columns, "robust_loss": {"value": mean, "low": 0, "high": 9}}
+        assert report(server, claim(server), measurement=measurement | found) == 204
+        states.append(client.studies.get(study))
+
+    client, states = in_project(server), []
+    study = client.studies.submit(StudyRequest(dataset="fashion-mnist", examples=16, open=True)).id
+    for name, losses in {"lowest": (1, 2, 1, 2), "far": (5, 6, 5, 6), "close": (2, 1, 2, 2)}.items():
+        with zipfile.ZipFile(shutil.copy(late, tmp_path / "model.pt"), "a") as archive:
+            archive.comment = name.encode()
+        client.studies.add(study, tmp_path / "model.pt", name)
+        finish(*losses)
+    assert (claim(server), states[-1].result.best, states[-1].result.best_chosen_on) == (None, "lowest", "test")
+    if ending == "deleted":
+        client.checkpoints.delete(client.checkpoints.upload(tmp_path / "model.pt").id)
+    states = [states[-1], client.studies.close(study)]
+    if ending != "deleted":
+        finish(3, 3, 3, 3)
+        assert [each.status for each in states] == ["running"] * 3
+        finish(2, 2, 2, 2) if ending == "measured" else client.studies.cancel(study)
+        assert [each.progress.fraction for each in states] == sorted({each.progress.fraction for each in states})
+    ended = client.studies.get(study)
+    assert (ended.status, ended.checkpoints, claim(server)) == (status, 3, None)
+    assert (ended.result.best, ended.result.best_chosen_on) == (best, chosen_on)
 
 
 def test_another_engine_gets_no_job_and_its_result_is_not_stored(server, late, measurement):

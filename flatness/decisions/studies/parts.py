@@ -1,13 +1,18 @@
 """The measurements that a study makes of each checkpoint."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from flatness.schema.settings import ResolvedSettings, Settings
+import numpy as np
+
+from flatness.schema.settings import DEFAULT_EXAMPLES, ResolvedSettings, Settings
+from flatness.statistics import Mean
 
 Part = Literal["test", "train", "held_out"]
 
-HELD_OUT = 500
+TESTED_PER_HELD_OUT = 2
 FEWEST_HELD_OUT = 16
+CLEARLY = 0.999  # the confidence of an interval that rules a checkpoint out
 
 
 def plan_parts(
@@ -15,7 +20,8 @@ def plan_parts(
 ) -> dict[Part, ResolvedSettings]:
     """`test` and `train` are the splits' sizes. Held-out examples are the last of the test split, and never tested."""
     # Left at the default, the test sample makes room for them.
-    room = test if asked.examples or test < 3 * FEWEST_HELD_OUT else test - min(HELD_OUT, test // 3)
+    spare = min(DEFAULT_EXAMPLES // TESTED_PER_HELD_OUT, test // (1 + TESTED_PER_HELD_OUT))
+    room = test if asked.examples or spare < FEWEST_HELD_OUT else test - spare
     settings = asked.resolved(room, usual_epsilon)
     tested = settings.examples
     parts: dict[Part, ResolvedSettings] = {"test": settings}
@@ -24,10 +30,20 @@ def plan_parts(
     if test - tested >= FEWEST_HELD_OUT:
         parts["held_out"] = settings.changed(
             held_out=not settings.held_out,
-            examples=min(HELD_OUT, test - tested),
+            examples=min(max(tested // TESTED_PER_HELD_OUT, FEWEST_HELD_OUT), test - tested),
             measures=["robust_loss"],
             epsilons=(),
             average_radii=(),
             worst_radii=(),
         )
     return parts
+
+
+def contenders(test_losses: Mapping[str, Sequence[float]]) -> list[str]:
+    """The checkpoints that held-out examples must choose among: none, if one is clearly the best.
+
+    They are those whose robust loss on test examples is not clearly above the lowest, example by example.
+    """
+    lowest = min(test_losses.values(), key=np.mean, default=())
+    close = [name for name, own in test_losses.items() if Mean.of(np.subtract(own, lowest)).estimate(CLEARLY).low <= 0]
+    return close if len(close) > 1 else []

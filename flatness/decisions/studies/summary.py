@@ -15,13 +15,15 @@ CLOCKS = ("epoch", "step", "iteration")  # labels that say how far training has 
 
 
 def summarise(
-    checkpoints: Sequence[StudiedCheckpoint], has_held_out: bool, test_losses: Callable[[str], list[float]]
+    checkpoints: Sequence[StudiedCheckpoint], test_losses: Callable[[str], list[float]], *, has_ended: bool = True
 ) -> StudyResult:
     """`test_losses` gives the per-example robust losses of the checkpoint with that name."""
     entries = [_with_gap(checkpoint) for checkpoint in checkpoints]
     if clock := clock_of([entry for entry in entries if not entry.error]):
         entries.sort(key=lambda entry: at if isinstance(at := entry.labels.get(clock), int | float) else np.inf)
     measured = [entry for entry in entries if entry.test and not entry.error]
+    # Until the end, a contender may still lack its held-out result.
+    has_held_out = has_ended and any(entry.held_out for entry in measured)
     losses = {
         entry.name: result.robust_loss.value
         for entry in measured
