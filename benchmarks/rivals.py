@@ -138,7 +138,7 @@ def random_directions(case: Case, count: int) -> list[list[torch.Tensor]]:
     def work(experiment: Experiment) -> list[list[torch.Tensor]]:
         objective = experiment.objective
         ball = ball_of("layer", objective.runner.weights, objective.runner.layers, 0.5)
-        return [ball.layers.split(ball.draw(objective.seed_for("landscape", number))) for number in range(count)]
+        return [ball.layers.split(ball.draw(objective.normals("landscape", number))) for number in range(count)]
 
     split, settings = open_for(case.data, Settings, case.options)
     return run_experiment(work, case.checkpoint, split, settings, moves_weights=True, device="cpu", on_progress=None)

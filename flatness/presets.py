@@ -1,10 +1,13 @@
-"""The presets. Step sizes are in units of ε. docs/speed.md gives the reasons for the numbers."""
+"""The presets: two efforts for the one search, and the published protocol. Step sizes are in units of ε."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from flatness.schema.settings import LandscapeSettings, Preset, ResolvedLandscapeSettings, Settings
+from flatness.schema.settings import Preset, ResolvedLandscapeSettings, ResolvedSettings
+
+NOISE = 0.06  # on the weights, relative to each layer's length
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Run:
 
     sizes: tuple[float, ...]
     momentum: float = 0.3
-    random_start: bool = False
+    noise: float = 0.0  # on the weights, for the first step's gradient. It fades to nothing before the last steps.
     every_iterate: bool = False  # the best iterate counts, not the last. This needs a float32 search.
 
     @property
@@ -21,155 +24,76 @@ class Run:
         return len(self.sizes) + 0.5
 
 
-@dataclass(frozen=True)
-class Waves:
-    """Runs on the `share` of the sample that has most to gain, while they raise the loss by `tolerance` of itself."""
-
-    run: Run
-    share: float
-    most: int
-    tolerance: float
-
-
-@dataclass(frozen=True)
-class ReferenceSchedule:
-    """The search for the robust loss, in the order of its stages."""
-
-    starts: tuple[Run, ...]
-    targeted: Waves | None = None
-    refine: Run = Run(())  # from each example's best point
-    polish: Waves | None = None
-    breaking: tuple[Run, ...] = ()  # against each rival class, on examples that are not yet misclassified
-    breaking_share: float = 0.0  # runs per example. Under 1, they go to the examples nearest to breaking.
-    queries: int = 0  # without gradients, on those same examples
-
-    @property
-    def passes(self) -> float:
-        """A guess, for the progress bar."""
-        waves = sum(stage.run.passes * stage.share * stage.most / 3 for stage in (self.targeted, self.polish) if stage)
-        breaking = self.breaking_share * sum(run.passes for run in self.breaking) + self.queries / 2
-        return sum(run.passes for run in (*self.starts, self.refine)) + waves + breaking / 2
-
-
-@dataclass(frozen=True)
-class AverageSchedule:
-    run: Run
-    sweeps: int
-    shared_draws: bool = False  # by all examples, and not by a small group
-    controls: int = 0  # further draws per group, under which only the reference's points are scored
-    pooled: bool = True  # every point is scored both with ν and without
-
-    @property
-    def passes(self) -> float:
-        return self.sweeps * (self.run.passes + self.controls / 2 + 1.5 * self.pooled)
-
-
-@dataclass(frozen=True)
-class WorstSchedule:
-    """Joint ascent: `first`, and then `further` while the last sweep raised the loss by `tolerance` of itself."""
-
-    first: Run
-    minibatch: int | None = None  # examples between two moves of ν. By default it grows with the sample.
-    restarts: int = 1
-    further: Run = Run(())
-    most_further: int = 0
-    tolerance: float = 0.0
-    weight_step: float | None = None  # relative to the weights. None goes straight to the ball's edge.
-    memory: float = 0.0  # how much of the running gradient outlasts a sweep
-    from_reference: Run | None = None  # a second ascent, from the reference's points
-    pooled: bool = True
-
-    @property
-    def passes(self) -> float:
-        return 1.5 * self.restarts * (self.first.passes + (self.from_reference.passes if self.from_reference else 0))
-
-
-@dataclass(frozen=True)
-class Schedule:
-    reference: ReferenceSchedule
-    average: AverageSchedule
-    worst: WorstSchedule
-
-
-def decaying(first: float, last: float, steps: int, *, random_start: bool = False) -> Run:
-    return Run(tuple(np.linspace(first, last, steps).tolist()), random_start=random_start)
-
-
-PGD_20 = Run((0.007 / (8 / 255),) * 20, momentum=0, random_start=True, every_iterate=True)
-PAPER = Schedule(
-    ReferenceSchedule(starts=(PGD_20,) * 10),
-    AverageSchedule(PGD_20, sweeps=10, shared_draws=True, pooled=False),
-    WorstSchedule(PGD_20, minibatch=128, restarts=10, weight_step=0.01, pooled=False),
-)
-
-GLANCE = Run((1.0,))
-FAST = Schedule(
-    ReferenceSchedule(
-        starts=(GLANCE,),
-        targeted=Waves(GLANCE, share=0.5, most=18, tolerance=0.001),
-        refine=decaying(1.2, 0.12, 7),
-        polish=Waves(decaying(1.2, 0.1, 12), share=0.125, most=7, tolerance=0.002),
-        breaking=(decaying(1.5, 0.1, 10),),
-        breaking_share=0.0625,
-    ),
-    AverageSchedule(decaying(1.8, 0.25, 7), sweeps=1, controls=2),
-    WorstSchedule(
-        decaying(1.8, 0.15, 7),
-        further=decaying(1.2, 0.2, 4),
-        most_further=2,
-        tolerance=0.035,
-        memory=0.25,
-        from_reference=decaying(0.5, 0.2, 2),
-    ),
-)
-
-THOROUGH = Schedule(
-    ReferenceSchedule(
-        starts=(GLANCE, decaying(2, 0.1, 10, random_start=True)),
-        targeted=Waves(decaying(1.5, 0.3, 5), share=1, most=9, tolerance=0),
-        refine=decaying(1.5, 0.05, 20),
-        polish=Waves(decaying(1.5, 0.05, 20), share=0.5, most=8, tolerance=0.0005),
-        breaking=(decaying(2, 0.05, 20), decaying(2, 0.02, 50, random_start=True)),
-        breaking_share=9,
-        queries=400,
-    ),
-    AverageSchedule(decaying(2, 0.1, 20), sweeps=2, controls=4),
-    replace(
-        FAST.worst,
-        first=decaying(1.5, 0.1, 16),
-        further=decaying(1, 0.1, 8),
-        from_reference=decaying(0.8, 0.1, 8),
-        most_further=8,
-        tolerance=0.002,
-    ),
-)
+def run_of(steps: int) -> Run:
+    """Steps shrink from over ε. A long run has the time to find its way under noise, which hides small maxima."""
+    if steps == 1:
+        return Run((1.0,))
+    return Run(tuple(np.linspace(1.4, max(1.5 / steps, 0.05), steps).tolist()), noise=NOISE * (steps > 8))
 
 
 def following(steps_to_the_end: int) -> Run:
     """The run at each point of a landscape. The further its neighbour is, the longer it must be."""
-    return decaying(1, 0.2, min(max(round(75 / steps_to_the_end), 3), 10))
+    steps = min(max(round(75 / steps_to_the_end), 3), 10)
+    return Run(tuple(np.linspace(1, 0.2, steps).tolist()))
 
 
-SCHEDULES: dict[Preset, Schedule] = {"fast": FAST, "paper": PAPER, "thorough": THOROUGH}
+@dataclass(frozen=True)
+class Effort:
+    """The search goes on while a gradient pass of the whole sample adds `tolerance` of the robust loss."""
+
+    tolerance: float
+    longest: int  # steps of a run, beyond which only a few examples are tried
+    sweeps: int = 1  # of the average case
+    ascents: int = 1  # of the worst case, each from another class
 
 
-def schedule_of(settings: Settings) -> Schedule:
-    preset = SCHEDULES[settings.preset]
-    least = 2 if preset.average.shared_draws else 1  # one shared draw would show no spread
-    return replace(preset, average=replace(preset.average, sweeps=max(settings.sweeps or preset.average.sweeps, least)))
+@dataclass(frozen=True)
+class Protocol:
+    """Stutz et al. (2021), as their code has it. Each figure is the best, or the mean, of ten such runs."""
+
+    run: Run = Run((0.007 / (8 / 255),) * 20, momentum=0, every_iterate=True)
+    restarts: int = 10
+    sweeps: int = 10
+    minibatch: int = 128
+    weight_step: float = 0.01
 
 
-def likely_passes(settings: Settings | ResolvedLandscapeSettings) -> float:
+PRESETS: dict[Preset, Effort | Protocol] = {
+    "fast": Effort(tolerance=1.2e-3, longest=20),
+    "thorough": Effort(tolerance=1e-4, longest=60, sweeps=8, ascents=3),
+    "paper": Protocol(),
+}
+
+
+class Passes(NamedTuple):
+    """Gradient passes an example, roughly. The search adapts, so these are between a smooth and a rugged model's."""
+
+    robust_loss: float
+    average_sweep: float
+    worst_case: float
+
+
+LIKELY_PASSES: dict[Preset, Passes] = {
+    "fast": Passes(25, 12, 25),
+    "thorough": Passes(150, 30, 500),
+    "paper": Passes(205, 20.5, 307.5),
+}
+
+
+def sweeps_of(settings: ResolvedSettings) -> int:
+    """One draw that all examples share would show no spread."""
+    return max(settings.sweeps or PRESETS[settings.preset].sweeps, 2 if settings.preset == "paper" else 1)
+
+
+def likely_passes(settings: ResolvedSettings | ResolvedLandscapeSettings) -> float:
     """Gradient passes per example, roughly, as far as they can be told without the model."""
-    if isinstance(settings, LandscapeSettings):
-        points = settings.points
-        return (
-            settings.directions * points * (points if settings.surface else 1) * (following(points // 2).passes + 0.5)
-        )
-    schedule = schedule_of(settings)
-    more = max(settings.max_sweeps / schedule.average.sweeps, 1) if settings.monte_carlo_error else 1
+    if isinstance(settings, ResolvedLandscapeSettings):
+        points = settings.points * (settings.points if settings.surface else 1)
+        return settings.directions * points * (following(settings.points // 2).passes + 0.5)
+    passes = LIKELY_PASSES[settings.preset]
+    sweeps = max(sweeps_of(settings), settings.max_sweeps if settings.monte_carlo_error else 1)
     return (
-        (1 + len(settings.epsilons)) * schedule.reference.passes
-        + (1 + len(settings.average_radii)) * schedule.average.passes * more
-        + (1 + len(settings.worst_radii)) * schedule.worst.passes
+        (1 + len(settings.epsilons)) * passes.robust_loss
+        + (1 + len(settings.average_radii)) * passes.average_sweep * sweeps
+        + (1 + len(settings.worst_radii)) * passes.worst_case
     )

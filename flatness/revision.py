@@ -4,7 +4,13 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-SOURCES = ("engine/**/*.py", "inputs/datasets/split.py", "presets.py", "schema/*.py", "statistics.py")
+SOURCES = (
+    "engine/**/*.py",
+    "inputs/datasets/split.py",
+    "presets.py",
+    *(f"schema/{name}.py" for name in ("choices", "figures", "results", "settings")),
+    "statistics.py",
+)
 
 
 @cache

@@ -30,9 +30,14 @@ class Mean:
         return cls(float(numbers.mean()), (squares * count / (count - 1)) ** 0.5, count - 1, skewness)
 
     @classmethod
-    def under_draws(cls, values: ArrayLike, groups: ArrayLike, by_draw: ArrayLike) -> "Mean":
-        """Of the average case. Each of the `groups` had draws of its own, or else all shared those in `by_draw`."""
-        return cls.of(values).widened(cls.of(by_draw)) if np.size(by_draw) else cls.of(values, groups)
+    def under_draws(cls, values: ArrayLike, groups: ArrayLike, by_draw: ArrayLike, depth_errors: ArrayLike) -> "Mean":
+        """Of the average case. Each of the `groups` had draws of its own, or else all shared those in `by_draw`.
+
+        `depth_errors` come from searching only a few draws deeply, and so have few degrees of freedom.
+        """
+        if np.size(by_draw):
+            return cls.of(values).widened(cls.of(by_draw))
+        return cls.of(values, groups).widened(cls(0, float(np.linalg.norm(np.asarray(depth_errors))), 5))
 
     def widened(self, other: "Mean") -> "Mean":
         """This mean, with the independent error of `other` added (Welch and Satterthwaite)."""

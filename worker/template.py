@@ -6,6 +6,7 @@ which it hands on and closes. So nothing that one child does can reach the next.
     python -m worker.template PARENT SOCKET SLOT DEVICE CONFINE MEMORY
 """
 
+import gc
 import os
 import socket
 import sys
@@ -28,6 +29,7 @@ def main(parent: str, descriptor: str, slot: str, device: str, confine: str, mem
         process.isolate([*readable, Path("/proc")], [*writable, *[Path("/proc")] * on_gpu], gpu=on_gpu)
     from worker import child
 
+    gc.freeze()  # else a child's first full collection walks, and so copies, all that torch has imported
     control, template = socket.socket(fileno=int(descriptor)), os.getpid()
     while pipes := socket.recv_fds(control, 1, 3)[1]:
         pid = os.fork()

@@ -16,6 +16,7 @@ TITLES = {name: figure.title for name, figure in FIGURES.items()} | {
     "clean_average_flatness": "Clean average-case flatness",
     "clean_worst_flatness": "Clean worst-case flatness",
 }
+NOTABLE_SHORTFALL = {"loss": 0.01, "error": 0.01, "flatness": 0.03}  # of the figure
 FINDING_COLUMNS = ("Figure", "Baseline", "Candidate", "Change", "Interval", "Allowed", "Verdict")
 
 
@@ -95,6 +96,12 @@ def notes(result: Result | Landscape) -> Iterator[str]:
         missed = " The target was not reached within `max_sweeps`." if average.reached_target is False else ""
         error = average.monte_carlo_error
         yield f"The average case has a Monte Carlo error of {error:.2g}, from {average.draws} draws.{missed}"
+    for name, figure in FIGURES.items():
+        estimate = getattr(result, name, None)
+        shortfall = getattr(estimate, "shortfall", None)
+        if estimate and shortfall and shortfall > max(NOTABLE_SHORTFALL[figure.kind] * abs(estimate.value), 1e-3):
+            advice = " The preset `thorough` searches further." * (getattr(result.settings, "preset", "") == "fast")
+            yield f"{figure.title} would rise by about {shortfall:.2g} with far more search.{advice}"
     passes, seconds = result.cost.gradient_passes_per_example, result.cost.seconds
     yield f"{passes:.0f} gradient passes an example took {seconds:.1f} s on {result.provenance.device}."
 

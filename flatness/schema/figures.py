@@ -24,7 +24,16 @@ class Estimate(Figures):
     high: float
 
 
-class Flatness(Estimate):
+Shortfall = Annotated[float | None, Field(description="An estimate of what far more search would add.")]
+
+
+class Searched(Estimate):
+    """A figure that a stronger search may raise."""
+
+    shortfall: Shortfall = None
+
+
+class Flatness(Searched):
     """How far the loss rises when the weights move by `radius`. Lower is flatter."""
 
     radius: float
@@ -96,7 +105,7 @@ class Measures(Figures):
 
     clean_loss: Annotated[Estimate, Figure("Clean loss", "loss", "The loss on the images as they are")]
     clean_error: Annotated[Estimate, Figure("Clean error", "error", "Share misclassified as they are", 0.03)]
-    robust_loss: Annotated[Estimate, Figure("Robust loss", "loss", "The loss under the strongest attack found", "5%")]
+    robust_loss: Annotated[Searched, Figure("Robust loss", "loss", "The loss under the strongest attack found", "5%")]
     robust_error: Annotated[Estimate, Figure("Robust error", "error", "Share that some attack made wrong", 0.03)]
     robust_loss_split: LossSplit
     average_flatness: Annotated[

@@ -65,6 +65,9 @@ class PerExample(Figures):
     robust_loss: list[float]
     robust_error: list[bool]
     draw_group: list[int] | None = Field(None, description="Examples with the same number share their draws of ν.")
+    average_flatness_depth_errors: list[float] | None = Field(
+        None, description="By draw: its part in the error that comes from searching only some draws deeply."
+    )
     average_flatness_by_draw: list[float] | None = Field(
         None, description="Where all examples share each draw (the `paper` preset): the mean under each of them."
     )

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 
 import flatness
 from benchmarks.protocol import Protocol
+from flatness.schema.figures import Estimate
 from tests.material import QUICK, TEST_DATA, labelled_by, refused, small_cnn
 
 ANY_MODEL = {"allow_chance": True, "normalize": "none", "epsilon": 0.03}
@@ -35,7 +36,7 @@ def test_the_hessian_matches_an_exact_decomposition(seed):
 
 
 def test_a_landscapes_centre_is_the_robust_loss_and_its_ends_are_the_radius(network):
-    measured = flatness.measure(network, TEST_DATA, **QUICK)
+    measured = flatness.measure(network, TEST_DATA, measures="robust_loss", **QUICK)
     found = flatness.landscape(network, TEST_DATA, points=5, directions=3, **QUICK)
     assert found.steps == [-1, -0.5, 0, 0.5, 1]
     assert found.losses[2] == pytest.approx(measured.robust_loss.value, rel=1e-9)
@@ -96,7 +97,7 @@ def test_sweeps_rise_and_pass_through_the_main_figures(network):
         network, TEST_DATA, measures="average_flatness,worst_flatness,clean_flatness", **QUICK, **sweeps
     )
     zero, usual, wide = result.robustness_curve
-    assert (zero.robust_loss, usual.robust_loss) == (result.clean_loss, result.robust_loss)
+    assert (zero.robust_loss, usual.robust_loss) == (result.clean_loss, Estimate(**dict(result.robust_loss)))
     assert wide.robust_loss.value > usual.robust_loss.value
     assert 0 < result.average_sweep[0].value < result.average_sweep[1].value == result.average_flatness.value
     assert 0 < result.worst_sweep[0].value < result.worst_sweep[1].value == result.worst_flatness.value

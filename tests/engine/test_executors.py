@@ -156,7 +156,7 @@ def test_any_one_shape_may_fall_back_and_is_then_named(monkeypatch):
         return flatness.measure(model, data, **ANY_MODEL)
 
     usual = measured(lambda *_: False)
-    assert (usual.provenance.lowered, len({*shapes}) > 2) == (True, True)
+    assert (usual.provenance.lowered, {bool(shape.lanes) for shape in shapes}) == (True, {False, True})
     for broken in {*shapes}:
         found = measured(lambda shape, gains, broken=broken: shape == broken)
         assert_close(found, usual)

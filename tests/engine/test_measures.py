@@ -129,12 +129,21 @@ def test_a_training_loop_gets_its_model_and_its_random_state_back(network, late)
     assert figures(live) == figures(flatness.measure(late, TEST_DATA, **QUICK))
 
 
-def test_robust_loss_does_not_depend_on_what_else_is_measured(network):
+def test_robust_loss_takes_the_points_that_other_measures_find(network):
     alone, with_all = (
         flatness.measure(network, TEST_DATA, **QUICK, **more) for more in ({"measures": "robust_loss"}, {})
     )
-    assert alone.per_example.robust_loss == with_all.per_example.robust_loss
+    gains = np.subtract(with_all.per_example.robust_loss, alone.per_example.robust_loss)
+    assert gains.min() == 0 < gains.mean() < 0.05 * alone.robust_loss.value
+    assert with_all.average_flatness.perturbed_loss == with_all.robust_loss.value + with_all.average_flatness.value
     assert alone.average_flatness is alone.worst_flatness is None
+
+
+def test_flatness_goes_to_zero_with_the_radius(network):
+    """What the searches under ν find beyond the reference is no flatness."""
+    result = flatness.measure(network, TEST_DATA, average_radius=1e-6, worst_radius=1e-6, **QUICK)
+    assert abs(result.average_flatness.value) < 1e-4
+    assert 0 < result.worst_flatness.value < 1e-3
 
 
 def test_the_average_case_draws_until_its_target_or_its_budget():

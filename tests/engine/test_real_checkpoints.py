@@ -26,9 +26,22 @@ def test_the_fast_preset_is_as_tight_as_the_protocol(name):
     assert average.monte_carlo_error <= 1.25 * protocol["average_loss_standard_error"]
 
 
-def test_the_thorough_preset_lies_between_autoattack_and_the_verified_bound():
-    case, result = measured("bounds.json", "mnist-cnn-a-adv", preset="thorough", measures="robust_loss")
-    assert case["autoattack_error"] <= result.robust_error.value <= case["verified_error"]
+@pytest.mark.parametrize("name", ["mnist-cnn-a-adv", "mnist-tiny-adv"])
+def test_the_fast_preset_is_near_the_best_known_values_of_a_rugged_model(name):
+    case, result = measured("best.json", name)
+    best, average = case["best"], result.average_flatness
+    assert 0.9 < result.robust_loss.value / best["robust_loss"] < 1.02
+    assert 0.75 < result.worst_flatness.value / best["worst_flatness"] < 1.1
+    assert abs(average.value - best["average_flatness"]) < 0.03 * average.value + 3 * average.monte_carlo_error
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "slack"),
+    [("mnist-cnn-a-adv", "thorough", 0), ("cifar10-cnn-a-adv", "fast", 0.005), ("mnist-certified", "fast", 0.005)],
+)
+def test_robust_error_lies_between_autoattack_and_the_verified_bound(name, preset, slack):
+    case, result = measured("bounds.json", name, preset=preset, measures="robust_loss")
+    assert case["autoattack_error"] - slack <= result.robust_error.value <= case.get("verified_error", 0.35)
 
 
 @pytest.mark.parametrize("checkpoint", ["cifar10-run/epoch-005", "fashion-run/epoch-005", "cifar10-resnet20-std"])

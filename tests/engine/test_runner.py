@@ -24,7 +24,9 @@ def assert_same_as_autograd(model, exported, shape=(3, 12, 12), device="cpu", la
     with torch.no_grad():
         gains = ON_A_CPU if device == "cpu" else ON_A_GPU
         runner = runner_of(classifier_of(exported, images.to(device), 5), images.to(device), gains)
-        weights = runner.weights + ball_of("layer", runner.weights, runner.layers, 0.5).draw(0)
+        weights = runner.weights + ball_of("layer", runner.weights, runner.layers, 0.5).draw(
+            torch.randn_like(runner.weights)
+        )
         passes = runner.at(weights.repeat(lanes, 1), 4 // lanes) if lanes else runner.at(weights)
         found = passes.gradients(images.to(device), Goal.of(labels.to(device), 5), Want.BOTH_GRADIENTS)
     shifted = dict(zip(runner.layers.names, runner.layers.split(weights.cpu().requires_grad_()), strict=True))

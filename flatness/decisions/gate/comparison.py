@@ -1,9 +1,9 @@
 """The verdict on one look."""
 
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from flatness.decisions.fingerprint import differences
 from flatness.decisions.gate.looks import EARLY, Look, measured_figures
@@ -59,18 +59,15 @@ def _require_comparable(candidate: Measurement, baseline: Measurement) -> None:
 def _difference(
     figure: str, candidate: Measurement, baseline: Measurement, tolerance: Tolerance, confidence: float
 ) -> Finding:
-    ours, theirs = (np.array(getattr(each.per_example, figure)) for each in (candidate, baseline))
-    before = getattr(baseline, figure).value
+    ours, theirs = (getattr(each.per_example, figure) for each in (candidate, baseline))
+    mean, before = _mean(figure, candidate, baseline), getattr(baseline, figure).value
     allowed = float(tolerance.rstrip("% ")) / 100 * abs(before) if isinstance(tolerance, str) else tolerance
     if FIGURES[figure].kind == "error":
-        mean = Mean.of(ours.astype(float) - theirs)
         # Where not one loss differs it is the same model, and no unseen example could tell the two apart.
         is_same = candidate.per_example.robust_loss == baseline.per_example.robust_loss
         estimate = mean.estimate(confidence) if is_same else paired_share(ours, theirs, confidence)
     else:
         allowed = max(allowed, ROUNDING * baseline.robust_loss.value)
-        our_draws, their_draws = (_by_draw(figure, each) for each in (candidate, baseline))
-        mean = _mean(figure, ours - theirs, np.subtract(our_draws, their_draws), candidate)
         estimate = mean.estimate(confidence)
     return Finding(
         figure=figure,
@@ -82,19 +79,22 @@ def _difference(
 
 def _level(figure: str, candidate: Measurement, limit: float, confidence: float) -> Finding:
     values = getattr(candidate.per_example, figure)
-    mean = _mean(figure, values, _by_draw(figure, candidate), candidate)
+    mean = _mean(figure, candidate)
     estimate = share(values, confidence) if FIGURES[figure].kind == "error" else mean.estimate(confidence)
     return Finding(figure=figure, against="limit", **_outcome(figure, candidate, estimate, mean, limit))
 
 
-def _by_draw(figure: str, measurement: Measurement) -> list[float]:
-    return getattr(measurement.per_example, f"{figure}_by_draw", None) or []
+def _mean(figure: str, measurement: Measurement, less: Measurement | None = None) -> Mean:
+    """Of a figure, or of its difference from another model's, which had the same examples and draws."""
 
+    def column(name: str) -> list[float]:
+        ours, theirs = (getattr(each and each.per_example, name, None) or () for each in (measurement, less))
+        return [float(first) - float(second) for first, second in zip_longest(ours, theirs, fillvalue=0)]
 
-def _mean(figure: str, values: ArrayLike, by_draw: ArrayLike, measurement: Measurement) -> Mean:
     if not FIGURES[figure].has_draws:
-        return Mean.of(values)
-    return Mean.under_draws(values, measurement.per_example.draw_group or [], by_draw)
+        return Mean.of(column(figure))
+    groups = measurement.per_example.draw_group or []
+    return Mean.under_draws(column(figure), groups, column(f"{figure}_by_draw"), column(f"{figure}_depth_errors"))
 
 
 def _outcome(figure: str, candidate: Measurement, estimate: Estimate, mean: Mean, allowed: float) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flatness.errors import FlatnessError
-from flatness.presets import schedule_of
+from flatness.presets import sweeps_of
 from flatness.schema.checks import Policy
 from flatness.schema.figures import CHECKED, FIGURES, MEASURES
 from flatness.schema.settings import MOST_EXAMPLES, ResolvedSettings, Settings
@@ -32,7 +32,7 @@ def plan_looks(settings: ResolvedSettings, available: int, policy: Policy, *, ha
         if last.examples < most:
             plans.append(last.changed(examples=min(2 * last.examples, most)))
         elif any(FIGURES[figure].has_draws for figure in measured_figures(settings)):
-            sweeps = schedule_of(last).average.sweeps
+            sweeps = sweeps_of(last)
             plans.append(last.changed(sweeps=min(4 * sweeps, 1000)))
         else:
             break

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from flatness.engine.graph.lowered import PRODUCTS
@@ -54,11 +55,11 @@ def normalisation_inputs(graph: Graph) -> set[Node]:
     return {node for node in parameters if node.users and all(normalises(node, *use) for use in _uses(node))}
 
 
-def constant_weights(graph: Graph) -> int:
-    """How many numbers the graph multiplies features by that are not among its inputs."""
+def constant_weights(graph: Graph) -> list[Tensor]:
+    """What the graph multiplies features by that is not among its inputs."""
     products = [node for node in graph.nodes if node.target in PRODUCTS]
-    sources = {source for node in products for source in node.all_input_nodes if source.op == "get_attr"}
-    return sum(source.meta["like"].numel() for source in sources if not source.meta["constant"].grad_fn)
+    sources = {source: None for node in products for source in node.all_input_nodes if source.op == "get_attr"}
+    return [source.meta["constant"] for source in sources if not source.meta["constant"].grad_fn]
 
 
 def uses_batch_statistics(graph: Graph) -> bool:

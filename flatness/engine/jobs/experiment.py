@@ -25,16 +25,17 @@ from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import plan_for
 from flatness.engine.runner.runner import Runner
 from flatness.engine.search.losses import loss_of
+from flatness.engine.search.noise import Noise
 from flatness.engine.search.objective import Objective, as_images, as_pixels
-from flatness.engine.search.reference import Reference
+from flatness.engine.search.points import Points
 from flatness.engine.search.threats import threat_of
 from flatness.errors import FlatnessError, is_out_of_memory, last_line, out_of_memory
 from flatness.inputs.datasets.split import Sample, Split
 from flatness.machine import keep_freed_memory
-from flatness.presets import ReferenceSchedule
+from flatness.presets import LIKELY_PASSES, PRESETS
 from flatness.revision import engine_revision
 from flatness.schema.results import Cost, Evidence, Gain, OnProgress, Provenance
-from flatness.schema.settings import ResolvedOptions
+from flatness.schema.settings import Preset, ResolvedOptions
 
 Value = TypeVar("Value")
 
@@ -48,10 +49,10 @@ class Experiment:
     started: float
     fallbacks: list[str]  # before the runner's own
 
-    def robust_loss(self, schedule: ReferenceSchedule) -> tuple[Reference, Evidence]:
-        with self.tracker.stage("robust loss", schedule.passes):
-            reference = robust_loss(self.objective, schedule)
-            return reference, self._evidence(reference, check_gradients(reference))
+    def robust_loss(self, preset: Preset) -> tuple[Points, Evidence]:
+        with self.tracker.stage("robust loss", LIKELY_PASSES[preset].robust_loss):
+            reference = robust_loss(self.objective, PRESETS[preset])
+            return reference, self._evidence(reference, check_gradients(reference, keeps_points=preset != "paper"))
 
     def provenance(self) -> Provenance:
         runner = self.objective.runner
@@ -80,13 +81,13 @@ class Experiment:
             seconds=round(time.monotonic() - self.started, 3),
         )
 
-    def _evidence(self, reference: Reference, health: GradientHealth) -> Evidence:
+    def _evidence(self, reference: Points, health: GradientHealth) -> Evidence:
         classifier = self.objective.runner.classifier
         return Evidence(
             late_rise=reference.late_rise,
             **health._asdict(),
             adjustments=classifier.adjustments,
-            perturbed_layers=list(classifier.layers.names),
+            perturbed_layers=[] if classifier.is_frozen else list(classifier.layers.names),
             fixed_layers=classifier.fixed_layers,
         )
 
@@ -132,7 +133,8 @@ def run_experiment(
                 runner.on_pass = tracker.count
                 with runner.running():
                     check_accuracy(runner, split, options)
-                    objective = Objective(runner, pixels, labels, threat, options.seed)
+                    noise = Noise(runner.weights, runner.layers, options.seed)
+                    objective = Objective(runner, pixels, labels, threat, options.seed, noise)
                     return work(Experiment(objective, sample, tracker, loaded.sha256, started, fallbacks))
             except RuntimeError as error:
                 if not is_out_of_memory(error) or plan.largest_batch == 1:

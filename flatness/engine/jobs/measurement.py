@@ -14,8 +14,8 @@ from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
 from flatness.inputs.datasets.split import Split
-from flatness.presets import likely_passes, schedule_of
-from flatness.schema.figures import CurvePoint, Estimate, LossSplit
+from flatness.presets import LIKELY_PASSES, likely_passes
+from flatness.schema.figures import CurvePoint, Estimate, Flatness, LossSplit, Searched
 from flatness.schema.results import Gain, Measurement, OnProgress, PerExample
 from flatness.schema.settings import ResolvedSettings
 from flatness.statistics import Mean, share
@@ -52,28 +52,34 @@ class _Stage(NamedTuple):
 def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurement:
     tracker, sample = experiment.tracker, experiment.sample
     tracker.plan(likely_passes(settings))
-    reference, evidence = experiment.robust_loss(schedule_of(settings).reference)
+    reference, evidence = experiment.robust_loss(settings.preset)
     found: dict[str, Measured] = {}
     stages = list(_stages(Subject(reference, settings, tracker.expect), found))
     tracker.expect_later(sum(stage.passes for stage in stages))
     for stage in stages:
         with tracker.stage(stage.field.replace("_", " "), stage.passes):
             found[stage.field] = stage.work()
+    for measured in found.values():  # a later stage may have raised the robust loss that these rest on
+        for figure in measured.figure if isinstance(measured.figure, list) else [measured.figure]:
+            if isinstance(figure, Flatness):
+                figure.perturbed_loss = _loss(reference.losses).value + figure.value
     losses, fooled = reference.losses, reference.fooled
+    clean_losses = reference.objective.loss.of_margins(reference.clean_margins)
+    clean_fooled = reference.clean_fooled
     columns: dict[str, Any] = {
         "index": sample.positions,
         "label": sample.labels,
-        "clean_loss": reference.clean_losses,
-        "clean_error": reference.clean_fooled,
+        "clean_loss": clean_losses,
+        "clean_error": clean_fooled,
         "robust_loss": losses,
         "robust_error": fooled,
         **{name: values for measured in found.values() for name, values in measured.per_example.items()},
     }
     by_outcome = {"correct": losses[~fooled], "wrong": losses[fooled]}
     return Measurement(
-        clean_loss=_loss(reference.clean_losses),
-        clean_error=share(reference.clean_fooled.tolist()),
-        robust_loss=_loss(losses),
+        clean_loss=_loss(clean_losses),
+        clean_error=share(clean_fooled.tolist()),
+        robust_loss=Searched(**dict(_loss(losses)), shortfall=reference.shortfall),
         robust_error=share(fooled.tolist()),
         robust_loss_split=LossSplit(
             **{name: _loss(part) if len(part) > 1 else None for name, part in by_outcome.items()}
@@ -93,13 +99,13 @@ def _stages(subject: Subject, found: dict[str, Measured]) -> Iterator[_Stage]:
     settings = subject.settings
     for name in settings.measures[1:]:
         yield _Stage(name, measure_named(name).passes(subject), partial(measure_named(name).measure, subject))
-    if settings.epsilons:
-        passes = len(settings.epsilons) * subject.schedule.reference.passes
-        yield _Stage("robustness_curve", passes, partial(_curve, subject))
     for case, radii in (("average", settings.average_radii), ("worst", settings.worst_radii)):
         if radii:
             passes = len(radii) * measure_named(f"{case}_flatness").passes(subject)
             yield _Stage(f"{case}_sweep", passes, partial(_sweep, subject, case, radii, found))
+    if settings.epsilons:  # last, as the other stages may yet raise the robust loss
+        passes = len(settings.epsilons) * LIKELY_PASSES[settings.preset].robust_loss
+        yield _Stage("robustness_curve", passes, partial(_curve, subject))
 
 
 def _sweep(subject: Subject, case: str, radii: tuple[float, ...], found: dict[str, Measured]) -> Measured:
@@ -118,7 +124,7 @@ def _curve(subject: Subject) -> Measured:
     curve, losses, fooled = [], torch.zeros_like(main.losses), main.clean_fooled
     for epsilon in subject.settings.epsilons:
         is_main = epsilon == subject.settings.epsilon
-        reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.schedule.reference)
+        reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.preset)
         losses, fooled = losses.maximum(reference.losses), fooled | reference.fooled
         curve.append(CurvePoint(epsilon=epsilon, robust_loss=_loss(losses), robust_error=share(fooled.tolist())))
     return Measured(curve)

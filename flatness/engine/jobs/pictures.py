@@ -6,7 +6,7 @@ import io
 from PIL import Image
 from torch import Tensor
 
-from flatness.engine.search.reference import Reference
+from flatness.engine.search.points import Points
 from flatness.inputs.datasets.split import Sample
 from flatness.schema.results import Picture
 
@@ -14,7 +14,7 @@ COUNT = 6
 LONGEST_SIDE = 224
 
 
-def pictures(reference: Reference, sample: Sample) -> list[Picture]:
+def pictures(reference: Points, sample: Sample) -> list[Picture]:
     """The examples whose loss the attack raised most, among those that it turned from right to wrong if any."""
     turned = (reference.predictions != reference.objective.labels) & ~reference.clean_fooled
     order = (reference.margins - reference.clean_margins).argsort(descending=True, stable=True)

@@ -2,18 +2,21 @@
 
 from flatness.engine.measures import average_flatness, worst_flatness
 from flatness.engine.measures.subject import Measured, Subject
+from flatness.presets import sweeps_of
 from flatness.schema.figures import LayerFlatness
 
 
 def measure(subject: Subject) -> Measured:
-    reference, settings, schedule = subject.reference, subject.settings, subject.schedule
+    reference, settings, preset = subject.reference, subject.settings, subject.preset
     average, worst = subject.ball(settings.average_radius), subject.ball(settings.worst_radius)
     layers = [
         LayerFlatness(
             layer=name,
             parameters=size,
-            average=average_flatness.average_flatness(reference, average.only(layer), schedule.average).figure,
-            worst=worst_flatness.worst_flatness(reference, worst.only(layer), schedule.worst).figure,
+            average=average_flatness.average_flatness(
+                reference, average.only(layer), preset, sweeps_of(settings)
+            ).figure,
+            worst=worst_flatness.worst_flatness(reference, worst.only(layer), preset).figure,
         )
         for layer, (name, size) in enumerate(zip(average.layers.names, average.layers.sizes, strict=True))
     ]

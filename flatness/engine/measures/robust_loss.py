@@ -2,13 +2,18 @@
 
 from flatness.engine.probes.behaviour import require_finite
 from flatness.engine.search.objective import Objective
-from flatness.engine.search.reference import Reference
-from flatness.presets import ReferenceSchedule
+from flatness.engine.search.points import Points
+from flatness.engine.search.protocol import restart
+from flatness.engine.search.waves import Waves
+from flatness.presets import Effort, Protocol
 
 
-def robust_loss(objective: Objective, schedule: ReferenceSchedule) -> Reference:
+def robust_loss(objective: Objective, preset: Effort | Protocol) -> Points:
     """R(w): for each example, the highest loss of f(x + δ; w) over δ within the threat."""
-    reference = Reference(objective)
-    require_finite(reference.clean_logits)
-    reference.search(schedule)
-    return reference
+    points = Points.at_the_images(objective)
+    require_finite(points.clean_logits)
+    if isinstance(preset, Protocol):
+        restart(points, preset)
+    else:
+        Waves(points, preset, "reference").converge()
+    return points

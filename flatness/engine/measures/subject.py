@@ -6,9 +6,10 @@ from importlib import import_module
 from typing import Any, Protocol, Self
 
 from flatness.engine.search.balls import WeightBall, ball_of
-from flatness.engine.search.reference import Reference
+from flatness.engine.search.points import Points
 from flatness.inputs.datasets.split import Array
-from flatness.presets import Schedule, schedule_of
+from flatness.presets import PRESETS, Effort
+from flatness.presets import Protocol as Published
 from flatness.schema.settings import ResolvedSettings
 
 
@@ -16,13 +17,13 @@ from flatness.schema.settings import ResolvedSettings
 class Subject:
     """`reference` holds the objective, and each example's worst point under the model's own weights."""
 
-    reference: Reference
+    reference: Points
     settings: ResolvedSettings
     expect: Callable[[float], None] = lambda passes: None  # hears when a measure will take longer than it said
 
     @property
-    def schedule(self) -> Schedule:
-        return schedule_of(self.settings)
+    def preset(self) -> Effort | Published:
+        return PRESETS[self.settings.preset]
 
     def ball(self, radius: float) -> WeightBall:
         runner = self.reference.objective.runner

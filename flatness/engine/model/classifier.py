@@ -25,7 +25,22 @@ class Classifier:
         self._lock = threading.RLock()
         self.is_recordable = True
         self.adjustments = [*loaded.adjustments, *call.adjustments]
-        self._find_layers(images.detach().contiguous().requires_grad_())
+        images = images.detach().contiguous().requires_grad_()
+        self._find_layers(images)
+        # Tracing a function, or freezing, turns weights into constants. A fixed filter or two are not weights.
+        constants, inputs = constant_weights(self.outline), self.outline.find_nodes(op="placeholder")[1:]
+        moved = (node for node, name in zip(inputs, self._shared, strict=True) if name not in self.fixed_layers)
+        in_use = sum(node.meta["like"].numel() for node in moved if node.users)
+        self.is_frozen = sum(constant.numel() for constant in constants) >= in_use / 10
+        if self.is_frozen:  # there is no flatness then, but the search still needs weights to put its noise on
+            owned = {
+                id(base): base for each in constants if loaded.owns(base := each if each._base is None else each._base)
+            }
+            self._shared = self._shared | {f"constant {n}": [base] for n, base in enumerate(owned.values())}
+            self._find_layers(images)
+        self.uses_batch_statistics = uses_batch_statistics(self.outline)
+        if any(is_step(node) for node in self.outline.nodes):
+            self.adjustments.append(STRAIGHT_THROUGH)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits under the weights that are `loaded`, or else the model's own."""
@@ -91,12 +106,6 @@ class Classifier:
         self.weights = torch.cat([images.new_zeros(0), *(self._shared[name][0].detach().flatten() for name in moved)])
         self.parameters = [parameter for name in moved for parameter in self._shared[name]]
         self.layer_tensors = [self._shared[name][0] for name in moved]
-        # Tracing a function, or freezing, turns weights into constants. A fixed filter or two are not weights.
-        in_use = sum(inputs[name].meta["like"].numel() for name in moved if inputs[name].users)
-        self.is_frozen = constant_weights(graph) >= in_use / 10
-        self.uses_batch_statistics = uses_batch_statistics(graph)
-        if any(is_step(node) for node in graph.nodes):
-            self.adjustments.append(STRAIGHT_THROUGH)
         self._live_weights = self.weights.clone()
         self._rebind()
         for name, group in self._shared.items():

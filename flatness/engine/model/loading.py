@@ -33,6 +33,11 @@ class Loaded(NamedTuple):
     parameters: dict[str, list[Tensor]]  # by layer: several where a file gives tied weights as views of one storage
     adjustments: list[str]
 
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether `tensor` may be changed. A live module's code may also use tensors that were not copied with it."""
+        held = (value for part in self.module.modules() for value in (*part._buffers.values(), *vars(part).values()))
+        return torchscript.is_script(self.module) or any(value is tensor for value in held)
+
 
 def load(model: Model, device: torch.device) -> Loaded:
     with warnings.catch_warnings(action="ignore"):

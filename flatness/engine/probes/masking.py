@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from flatness.engine.search.objective import joined
-from flatness.engine.search.reference import Reference
+from flatness.engine.search.ascent import Reached
+from flatness.engine.search.objective import joined, rows_of
+from flatness.engine.search.patches import push_patches
+from flatness.engine.search.points import Points
 from flatness.errors import FlatnessError
 
 QUERIES = 24
@@ -16,25 +18,33 @@ class GradientHealth(NamedTuple):
     gradient_free_loss: float
 
 
-def check_gradients(reference: Reference) -> GradientHealth:
+def check_gradients(reference: Points, *, keeps_points: bool) -> GradientHealth:
     """Push patches from where the gradient search ended. If it worked, they find next to nothing more."""
     objective = reference.objective
     rows = objective.rows[: min(max(len(objective) // 16, 4), 32)]
-    starts = objective.batches(
-        lambda rows: reference.model.gradients(objective.images(rows), objective.goal(rows))[1:],
+    starts = reference.batches(
         objective.rows[: 4 * len(rows)],
+        lambda model, rows: model.gradients(objective.images(rows), objective.goal(rows))[1:],
     )
     gradients = joined(starts)[0].flatten(1)
     is_blind = (gradients.nan_to_num(0, 0, 0) == 0).all(1)
     before, loss_before = reference.margins[rows], float(reference.losses[rows].mean())
-    reference.push_patches(rows, QUERIES)
-    by_gradients, by_patches = before - reference.clean_margins[rows], reference.margins[rows] - before
+    pushed = Reached(
+        *joined(
+            reference.batches(
+                rows, lambda model, rows: push_patches(objective, model, rows, rows_of(reference.points, rows), QUERIES)
+            )
+        )
+    )
+    if keeps_points:
+        reference.offer(rows, pushed)
+    by_gradients, by_patches = before - reference.clean_margins[rows], pushed.margins - before
     noise = 1e-4 * float(reference.clean_logits.abs().mean())
     health = GradientHealth(
         zero_gradients=float((gradients == 0).all(1).float().mean()),
         non_finite_gradients=float((~gradients.isfinite()).any(1).float().mean()),
         gradient_loss=loss_before,
-        gradient_free_loss=float(reference.losses[rows].mean()),
+        gradient_free_loss=float(objective.loss.of_margins(pushed.margins).mean()),
     )
     is_beaten = by_patches > by_gradients / 2 + noise
     # Zero gradients are honest only where the scores do not depend on the image.

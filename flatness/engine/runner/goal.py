@@ -26,6 +26,10 @@ class Goal(NamedTuple):
             is_rival &= (every == targets[:, None]) | (targets == labels)[:, None]
         return cls(own.float(), is_rival.float().log())
 
+    def evened(self, logits: Tensor) -> "Goal":
+        """With a handicap that makes all rivals equal at `logits`."""
+        return Goal(self.own, self.rivals - logits + logits.amax(1, keepdim=True))
+
     def padded(self, size: int) -> "Goal":
         """With rows that have no class of their own, and so no gradient."""
         missing = size - len(self.own)

@@ -25,7 +25,7 @@ LARGE = 5e8  # operations per example, from which each operator is work enough f
 @dataclass(frozen=True)
 class Plan:
     batch: int  # examples in one pass
-    largest_batch: int  # that memory allows. Examples that share a ν may be more than `batch`.
+    largest_batch: int  # for work that is not cut into parts, such as the examples that share a ν
     search_type: torch.dtype = torch.float32
     gains: frozenset[Gain] = frozenset()
     threads: int = 1  # passes at a time. On a CPU, a batch per core beats sharing each operator between the cores.
@@ -36,6 +36,10 @@ class Plan:
         largest = self.largest_batch // 2
         batch = min(self.batch, largest)
         return replace(self, batch=batch, largest_batch=largest, stacked_weights=self.stacked_weights // 2)
+
+    def narrow_batch(self, examples: int) -> int:
+        """For a few of so many `examples`. A GPU takes them all at once; a CPU has this shape for the draws anyway."""
+        return self.batch if self.stacked_weights else min(group_for(examples), self.batch)
 
     def without(self, gains: Collection[Gain]) -> "Plan":
         return replace(self, gains=self.gains - {*gains})
@@ -58,20 +62,23 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
         size = _power_of_two(min(memory / 32 / activations, 512, 2 * examples - 1))
         return Plan(size, size, search_type, gains | {"cuda_graphs", "stacking"}, stacked_weights=memory // 256)
     # Enough arithmetic to hide Python and reuse the weights; few enough features to stay in the cache.
-    wanted = min(max(8e8 / operations, 8), 64, minibatch_for(examples) / 2)
+    widest = _power_of_two(min(max(8e8 / operations, 8), 64, 2**28 / activations))
+    size = min(widest, _power_of_two(examples / (16 if examples >= 512 else 8)))  # two for each part of a joint sweep
     if operations > LARGE or examples < 64:
-        wanted = group_for(examples)  # one size for all passes saves a compilation, and padding
-    size = _power_of_two(min(wanted, 2**28 / activations))
+        # One size for all passes saves a compilation, and padding.
+        size = widest = _power_of_two(min(group_for(examples), 2**28 / activations))
     cores = min(usable_cores(), torch.get_num_threads())
     threads = 1 if operations > LARGE else cores // math.ceil(cores / MOST_THREADS)
     if torch.backends.mkldnn.is_available():
         gains |= {"onednn"}
-    return Plan(size, max(size, group_for(examples)), search_type, gains, threads, cores // threads)
-
-
-def minibatch_for(examples: int) -> int:
-    """Examples between two moves of a shared ν. It depends on no model or device, as it shapes the result."""
-    return _power_of_two(min(max(examples / 4, 8), max(examples / 8, 64), 256))
+    return Plan(
+        size,
+        max(min(widest, _power_of_two(examples)), group_for(examples)),
+        search_type,
+        gains,
+        threads,
+        cores // threads,
+    )
 
 
 def group_for(examples: int) -> int:

@@ -100,11 +100,15 @@ class Passes:
     """Passes through the model under fixed weights. More than `size` examples take several."""
 
     def __init__(self, runner: Runner, weights: Tensor, batch: int) -> None:
-        self._runner, self._weights, self._batch = runner, weights, batch
+        self._runner, self.weights, self._batch = runner, weights, batch
         self._lanes = len(weights) if weights.ndim == 2 else 0
         self.size = batch * max(self._lanes, 1)
         self._lock = threading.Lock()
         self._bound: dict[Want, Pass] = {}
+
+    def at(self, weights: Tensor) -> "Passes":
+        """The same batches, under other weights."""
+        return Passes(self._runner, weights, self._batch)
 
     def logits(self, images: Tensor) -> Tensor:
         """Always in float32."""
@@ -123,7 +127,7 @@ class Passes:
         with self._lock:
             if want not in self._bound:
                 executor = self._runner.compiler.executor(Shape(dtype, self._batch, self._lanes))
-                self._bound[want] = executor.bind(self._weights, want)
+                self._bound[want] = executor.bind(self.weights, want)
         results = self._bound[want](filled(images, self.size), *Goal(*goal).padded(self.size) if goal else ())
         self._runner.count(want, len(images))
         return results if len(images) == self.size else [*(part[: len(images)] for part in results[:2]), *results[2:]]

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from flatness.engine.runner.goal import Goal
@@ -11,19 +10,23 @@ from flatness.engine.search.objective import Objective
 from flatness.engine.search.threats import PIXELS, TINY, Threat
 from flatness.presets import Run
 
+NOISY_SHARE = 0.7  # of a run
+STEPS_PER_NOISE = 2  # new weights take a fifth of a pass to prepare
+
 
 class Ascent:
-    """Moves `points` and their `velocity` in place."""
+    """Moves `points` in place."""
 
-    def __init__(self, threat: Threat, images: Tensor, points: Tensor, velocity: Tensor, momentum: float) -> None:
+    def __init__(self, threat: Threat, images: Tensor, points: Tensor, momentum: float = 0) -> None:
         self._threat, self._project = threat, threat.projection(images)
-        self._points, self._velocity, self._momentum = points, velocity, momentum
+        self._points, self._momentum = points, momentum
+        self._velocity: Tensor | None = None
 
     def step(self, gradient: Tensor, size: float) -> None:
         gradient = gradient.nan_to_num(0, 0, 0)
         if self._momentum:
-            scale = gradient.abs().mean(PIXELS, keepdim=True).clamp_min_(TINY)
-            gradient = self._velocity.mul_(self._momentum).addcdiv_(gradient, scale)
+            gradient /= gradient.abs().mean(PIXELS, keepdim=True).clamp_min_(TINY)
+            self._velocity = gradient if self._velocity is None else gradient.add_(self._velocity, alpha=self._momentum)
         self._project(self._points.add_(self._threat.steepest(gradient), alpha=size * self._threat.epsilon))
 
 
@@ -51,14 +54,25 @@ def better_of(first: Reached, second: Reached) -> Reached:
 
 
 def climb(
-    objective: Objective, model: Passes, rows: Tensor, start: Tensor, run: Run, goal: Goal | None = None
+    objective: Objective,
+    model: Passes,
+    rows: Tensor,
+    start: Tensor,
+    run: Run,
+    purpose: object = None,
+    aim: Goal | None = None,
+    aimed_steps: int = 1,
 ) -> Reached:
-    """One run on one batch. It moves `start` in place."""
-    goal = goal or objective.goal(rows)
-    ascent = Ascent(objective.threat, objective.images(rows), start, torch.zeros_like(start), run.momentum)
-    best = None
-    for size in run.sizes if objective.threat.epsilon else ():
-        logits, gradient = model.gradients(start, goal)
+    """One run on one batch, which moves `start` in place. Its first steps may `aim` at some classes only."""
+    steps, goal = len(run.sizes), objective.goal(rows)
+    ascent, best = Ascent(objective.threat, objective.images(rows), start, run.momentum * (steps > 1)), None
+    for step, size in enumerate(run.sizes if objective.threat.epsilon else ()):
+        noise = run.noise * (1 - step / (NOISY_SHARE * steps))
+        if noise <= 0:
+            guide = model
+        elif step % STEPS_PER_NOISE == 0:
+            guide = model.at(objective.noise.added_to(model.weights, noise, objective.seed_for(purpose, step)))
+        logits, gradient = guide.gradients(start, aim if aim and step < aimed_steps else goal)
         if run.every_iterate:
             here = reached(objective, rows, start.clone(), logits)
             best = better_of(best, here) if best else here

@@ -1,11 +1,12 @@
-"""The robust loss under random ν.
+"""The robust loss under random ν, searched to several depths.
 
-Most of the Monte Carlo error lies between draws of ν, so each small group of examples gets draws of its own. The loss
-at the reference's points follows the searched loss closely and costs one forward pass, so it serves as a control
-variate: further draws score only that, and correct for the luck of the draw that was searched.
+Each small group of examples gets draws of its own. Level 0 only scores the reference's points under a draw. Each
+further level goes on from the one before with a longer run, on fewer of the draws. `levels.py` adds the levels up.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,115 +14,128 @@ import torch
 from torch import Tensor
 
 from flatness.engine.runner.plan import group_for
-from flatness.engine.runner.runner import Passes
-from flatness.engine.search.ascent import climb
+from flatness.engine.search.ascent import Reached, better_of, climb, reached
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.objective import joined
-from flatness.engine.search.reference import Reference
-from flatness.engine.search.rise import Scores, finite, pooled_rise
+from flatness.engine.search.objective import rows_of
+from flatness.engine.search.points import Points, rises
 from flatness.inputs.datasets.split import Array
-from flatness.presets import AverageSchedule
-from flatness.statistics import Mean
+from flatness.presets import Effort, Run, run_of
 
-# Sample sizes that get twice the draws per group. Larger ones have groups enough; smaller ones are for a quick look.
-FEW_GROUPS = range(128, 512)
-
-
-class Sweep(NamedTuple):
-    searched: Array  # each example's rise under the first draw
-    controls: Array  # examples × draws: the rise at the reference's point
-
-    @property
-    def rises(self) -> Array:
-        return np.asarray(self.searched + (self.controls - self.controls[:, :1]).mean(1))
+DRAWS = 192  # in a sweep. Small samples get fewer, and large ones two for each group.
+STEPS = (1, 4, 16, 48, 144)  # of the levels after the first
+RESTART = 48  # this one starts from the images, against all classes alike
+LEAST_GAIN = 5  # in tolerances, that a level after the third must promise
 
 
-class Draws:
-    """Sweeps of the sample, each under new draws of ν."""
-
-    def __init__(self, reference: Reference, ball: WeightBall, schedule: AverageSchedule) -> None:
-        count = len(reference.objective)
-        if count in FEW_GROUPS and schedule.controls:
-            schedule = replace(schedule, controls=2 * schedule.controls + 1)
-        self._reference, self._ball, self._schedule = reference, ball, schedule
-        self._size = count if schedule.shared_draws else group_for(count)
-        self.groups = np.arange(count) // self._size
-        self.sweeps: list[Sweep] = []
-
-    def sweep(self) -> None:
-        self.sweeps.append(_sweep(self._reference, self._ball, self._schedule, self._size, len(self.sweeps)))
-
-    @property
-    def count(self) -> int:
-        return len(self.sweeps) * (int(self.groups[-1]) + 1) * (1 + self._schedule.controls)
-
-    @property
-    def rises(self) -> Array:
-        """Of each example."""
-        return np.asarray(np.mean([sweep.rises for sweep in self.sweeps], 0))
-
-    @property
-    def by_draw(self) -> Array:
-        """Where all examples share each draw: their mean rise under each. Else empty."""
-        return np.array([sweep.rises.mean() for sweep in self.sweeps if self._schedule.shared_draws])
-
-    @property
-    def monte_carlo_error(self) -> float:
-        return _monte_carlo_error(self.sweeps, self.groups)
+class Draw(NamedTuple):
+    group: int
+    rises: Array  # levels × the group's examples
 
 
-def _sweep(reference: Reference, ball: WeightBall, schedule: AverageSchedule, size: int, number: int) -> Sweep:
-    objective, runner = reference.objective, reference.objective.runner
-    batch = runner.plan.batch if schedule.shared_draws else size
-    lanes = 1 if schedule.shared_draws else min(runner.lanes(size), -(-len(objective) // size))
-
-    def under(weights: list[Tensor]) -> Passes:
-        return runner.at(torch.stack(weights) if lanes > 1 else weights[0], batch)
-
-    unperturbed = under([runner.weights] * lanes)
-
-    def work(first: int) -> tuple[Tensor, Tensor]:
-        rows = torch.arange(first, min(first + batch * lanes, len(objective)), device=objective.labels.device)
-        known = reference.points[first : first + len(rows)]
-
-        def perturbed(draw: int) -> Passes:
-            seeds = (objective.seed_for("average", number, first // size + lane, draw) for lane in range(lanes))
-            return under([ball.draw(seed).add_(runner.weights) for seed in seeds])
-
-        def loss(model: Passes, points: Tensor) -> Tensor:
-            return objective.loss.of_margins(objective.margins(model.logits(points), rows))
-
-        model = perturbed(0)
-        start = objective.random_start(rows, "average", number) if schedule.run.random_start else known.clone()
-        reached = climb(objective, model, rows, start, schedule.run)
-        scores = Scores(loss(model, known), objective.loss.of_margins(reached.margins))
-        before = loss(unperturbed, known)
-        if schedule.pooled:
-            rise = pooled_rise(scores, Scores(before, loss(unperturbed, reached.points)))
-        else:
-            rise = scores.at_found - before
-        controls = (loss(perturbed(1 + draw), known) for draw in range(schedule.controls))
-        return rise, torch.stack([scores.at_reference, *controls], 1) - before[:, None]
-
-    results = joined(runner.map(work, range(0, len(objective), batch * lanes)))
-    return Sweep(*(finite(result, ball.radius) for result in results))
+def next_gain(gains: Sequence[float] | Array) -> float:
+    """What another level would add, if gains go on shrinking as the last one did."""
+    return float(gains[-1] * min(gains[-1] / gains[-2], 0.5)) if min(gains[-2:]) > 0 else 0.0
 
 
-def _monte_carlo_error(sweeps: list[Sweep], groups: Array) -> float:
-    """The standard error for this very sample: what another seed would change."""
+class _Order(NamedTuple):
+    group: int
+    seed: tuple[object, ...]
 
-    def totals(values: Array) -> Array:
-        return np.asarray(np.add.reduceat(values, np.flatnonzero(np.diff(groups, prepend=-1))) / len(groups))
 
-    if len(sweeps) > 1:
-        return float(np.sqrt(np.var([totals(sweep.rises) for sweep in sweeps], 0, ddof=1).sum() / len(sweeps)))
-    # One sweep's estimate is the search's gain over the control, plus the control's mean over its draws. The control
-    # shows its own spread within each group. The gain is seen once per group, so its spread is taken between them.
-    # That adds the examples' own differences, and errs high by a few percent.
-    (searched, controls), draws = sweeps[0], sweeps[0].controls.shape[1]
-    control = totals(controls)
-    gain = searched - controls[:, 0]
-    luck = control[:, 0] - control[:, 1:].mean(1)
-    covariance = float(np.sum(totals(gain - gain.mean()) * luck))
-    variance = Mean.of(gain, groups).standard_error ** 2 + (control.var(1, ddof=1).sum() + 2 * covariance) / draws
-    return float(np.sqrt(max(variance, 0)))
+class Sweeps:
+    """The first few draws go as deep as it pays. What each level adds to them says how many others should reach it."""
+
+    def __init__(self, reference: Points, ball: WeightBall, effort: Effort) -> None:
+        self._reference, self._objective, self._ball, self._effort = reference, reference.objective, ball, effort
+        count = len(self._objective)
+        self.size = group_for(count)
+        self._groups = -(-count // self.size)
+        self._draws = max(min(DRAWS, 3 * count // 4), 2 * self._groups)
+        self._pilots = min(max(self._groups // 8, 2), 4)
+        self._lanes = min(self._objective.runner.lanes(self.size), self._groups)
+        weights = self._objective.runner.weights
+        self._own = self._objective.runner.at(weights.repeat(self._lanes, 1) if self._lanes > 1 else weights, self.size)
+        self._reaching: list[int] = []  # how many draws reach each level
+        self._found: list[tuple[Tensor, Reached]] = []  # under the model's own weights
+
+    def sweep(self, number: int) -> list[Draw]:
+        objective = self._objective
+        groups = np.random.default_rng(objective.seed_for("groups", number)).permutation(self._groups)
+        orders = [_Order(int(groups[n % self._groups]), ("average", number, n)) for n in range(self._draws)]
+        draws = [] if self._reaching else self._piloted(orders[: self._pilots])
+        depths = [sum(n < count for count in self._reaching) for n in range(len(orders))]
+        rest = groupby(list(zip(orders, depths, strict=True))[len(draws) :], key=lambda pair: pair[1])
+        passes = [(lanes, depth) for depth, alike in rest for lanes in self._in_lanes([order for order, _ in alike])]
+        for part in objective.runner.map(lambda job: self._drawn(job[0], islice(self._levels(job[0]), job[1])), passes):
+            draws += part
+        # Only now, since every draw starts from the same points.
+        for rows, found in sorted(self._found, key=lambda each: (int(each[0][0]), float(each[1].margins.sum()))):
+            self._reference.offer(rows, found)
+        self._found.clear()
+        return draws
+
+    def _piloted(self, orders: list[_Order]) -> list[Draw]:
+        passes = self._in_lanes(orders)
+        searches, levels, means = [self._levels(lanes) for lanes in passes], [], [0.0]
+        for level in range(1 + sum(steps < 3 * self._effort.longest for steps in STEPS)):
+            levels.append(list(self._objective.runner.map(next, searches)))
+            means.append(float(np.concatenate(levels[-1]).mean()))
+            if level > 2 and not next_gain(np.diff(means)) > LEAST_GAIN * self._effort.tolerance * abs(means[-1]):
+                break
+        # Neyman's allocation, with a level's gain for its spread: a few draws show the one far better than the other.
+        shares = np.nan_to_num(np.abs(np.diff(means)) / max(np.abs(np.diff(means)).sum(), 1e-30))
+        self._reaching = [self._draws]
+        for share, steps in zip(shares[1:], STEPS, strict=False):
+            wanted = math.ceil(2 * self._draws * share / (steps + 1) ** 0.5)
+            self._reaching.append(
+                min(max(wanted, self._pilots), max(self._groups, self._draws // 4), self._reaching[-1])
+            )
+        return [
+            draw
+            for lanes, own in zip(passes, zip(*levels, strict=True), strict=True)
+            for draw in self._drawn(lanes, own)
+        ]
+
+    def _in_lanes(self, orders: list[_Order]) -> list[list[_Order]]:
+        return [orders[first : first + self._lanes] for first in range(0, len(orders), self._lanes)]
+
+    def _drawn(self, orders: list[_Order], levels: Iterable[Array]) -> list[Draw]:
+        table = np.stack(list(levels), 1)
+        ends = (len(self._objective) - order.group * self.size for order in orders)
+        return [Draw(order.group, own[:, :end]) for order, own, end in zip(orders, table, ends, strict=True)]
+
+    def _levels(self, orders: list[_Order]) -> Iterator[Array]:
+        """The rise at each level, as orders × examples. Every point is scored both with ν and without."""
+        objective, runner, reference = self._objective, self._objective.runner, self._reference
+        shifts = [self._ball.draw(objective.normals(*order.seed)) for order in orders]
+        shifts += shifts[:1] * (self._lanes - len(orders))
+        weights = (torch.stack(shifts) if self._lanes > 1 else shifts[0]).add_(runner.weights)
+        model = runner.at(weights, self.size)
+        places = [min(order.group * self.size + n, len(objective) - 1) for order in orders for n in range(self.size)]
+        rows = torch.tensor(places, device=weights.device)
+        points = rows_of(reference.points, rows)
+        best = reached(objective, rows, points, model.logits(points))
+        unperturbed = reference.margins[rows]
+        loss = objective.loss.of_margins
+        yield rises(loss(best.margins), loss(unperturbed), self._ball).reshape(len(orders), -1)
+        for steps in STEPS:
+            start, aim = best.points.clone(), None
+            if steps == RESTART:
+                start = objective.images(rows)
+                aim = objective.goal(rows).evened(model.logits(start))
+            # A single step must be able to cross the whole ball, as it starts from a corner that suited other weights.
+            run = Run((2.0,)) if steps == 1 else run_of(steps)
+            found = climb(objective, model, rows, start, run, ("level", steps), aim)
+            best, back = better_of(best, found), reached(objective, rows, start, self._own.logits(start))
+            unperturbed = unperturbed.fmax(back.margins)
+            self._keep(rows, back)
+            yield rises(loss(best.margins), loss(unperturbed), self._ball).reshape(len(orders), -1)
+
+    def _keep(self, rows: Tensor, found: Reached) -> None:
+        """For the reference, what beats it under the model's own weights."""
+        reference = self._reference
+        wins = (found.margins > reference.margins[rows]) | (found.fooled & ~reference.fooled[rows])
+        self._found += [
+            (rows[n : n + 1], Reached(*(part[n : n + 1].clone() for part in found)))
+            for n in wins.nonzero().flatten().tolist()
+        ]

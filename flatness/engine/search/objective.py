@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flatness.engine.runner.goal import Goal, Loss
 from flatness.engine.runner.runner import Passes, Runner
+from flatness.engine.search.noise import Noise
 from flatness.engine.search.threats import Threat
 from flatness.inputs.datasets.split import Array
 
@@ -25,6 +26,7 @@ class Objective:
     labels: Tensor
     threat: Threat
     seed: int
+    noise: Noise
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -52,6 +54,9 @@ class Objective:
     def seed_for(self, *purpose: object) -> int:
         """A seed of its own for each use, so that no draw depends on the batching or on what else is measured."""
         return int.from_bytes(hashlib.blake2b(repr((self.seed, *purpose)).encode(), digest_size=7).digest())
+
+    def normals(self, *purpose: object) -> Tensor:
+        return self.noise.normals(self.seed_for(*purpose))
 
     def random_start(self, rows: Tensor, *purpose: object) -> Tensor:
         return self.threat.random_start(self.images(rows), [self.seed_for(*purpose, row) for row in rows.tolist()])
@@ -83,6 +88,10 @@ def as_images(pixels: Tensor) -> Tensor:
 def rows_of(points: Tensor, rows: Tensor) -> Tensor:
     """`points[rows]`, copied a row at a time: plain indexing of a channels-last tensor goes pixel by pixel."""
     return points.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+
+
+def put_rows(points: Tensor, rows: Tensor, values: Tensor) -> None:
+    points.permute(0, 2, 3, 1).index_copy_(0, rows, values.permute(0, 2, 3, 1))
 
 
 def leads(logits: Tensor, labels: Tensor) -> Tensor:

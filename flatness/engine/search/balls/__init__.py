@@ -32,6 +32,10 @@ class WeightBall(ABC):
     def _radii(self) -> Tensor:
         return self.radius * self.lengths(self.weights)
 
+    @cached_property
+    def has_room(self) -> Tensor:
+        return self._radii.any()
+
     def only(self, layer: int) -> Self:
         """The same ball, with every other layer held still."""
         weights = torch.zeros_like(self.weights)
@@ -46,15 +50,14 @@ class WeightBall(ABC):
     def project(self, shift: Tensor) -> Tensor:
         return self.scaled(shift, (self._radii / self.lengths(shift).clamp_min(1e-30)).clamp_max(1))
 
-    def draw(self, seed: int) -> Tensor:
-        """A random ν on the surface."""
-        generator = torch.Generator(self.weights.device).manual_seed(seed)
-        return self.edge(torch.randn(len(self.weights), generator=generator, device=self.weights.device))
+    def draw(self, normals: Tensor) -> Tensor:
+        """A random ν, from a vector of standard normals: on the surface."""
+        return self.edge(normals)
 
-    def draw_inside(self, seed: int) -> Tensor:
+    def draw_inside(self, normals: Tensor, seed: int) -> Tensor:
         """A random ν whose length in each part is uniform up to the radius."""
-        shares = torch.rand(len(self._radii), generator=torch.Generator().manual_seed(seed + 1))
-        return self.scaled(self.draw(seed), shares.to(self.weights.device))
+        shares = torch.rand(len(self._radii), generator=torch.Generator().manual_seed(seed))
+        return self.scaled(self.draw(normals), shares.to(self.weights.device))
 
 
 def ball_of(scaling: str, weights: Tensor, layers: Layers, radius: float) -> WeightBall:

@@ -1,0 +1,113 @@
+"""Each example's worst point so far, under fixed weights."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Self, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from flatness.engine.runner.runner import Passes
+from flatness.engine.search.ascent import Reached, chosen, reached
+from flatness.engine.search.balls import WeightBall
+from flatness.engine.search.objective import Objective, leads, put_rows, rows_of
+from flatness.errors import FlatnessError
+from flatness.inputs.datasets.split import Array
+
+Value = TypeVar("Value")
+
+RIVALS = 9  # the likeliest wrong classes, which the search aims at one by one
+
+
+class Points:
+    """They start at the images themselves, or at `points`, which are then moved in place."""
+
+    def __init__(
+        self, objective: Objective, weights: Tensor, points: Tensor | None = None, clean_logits: Tensor | None = None
+    ) -> None:
+        self.objective, self.model = objective, objective.runner.at(weights)
+        self._narrow = objective.runner.at(weights, objective.runner.plan.narrow_batch(len(objective)))
+        logits = objective.logits(self.model, points)
+        self.points = objective.images(objective.rows) if points is None else points
+        self.margins, self.predictions = objective.margins(logits), logits.argmax(1)
+        self.fooled = self.predictions != objective.labels
+        self.clean_logits = logits if clean_logits is None else clean_logits
+        self.clean_margins = objective.margins(self.clean_logits)
+        self.clean_fooled = self.clean_logits.argmax(1) != objective.labels
+        ranked = leads(self.clean_logits, objective.labels).topk(min(RIVALS, objective.runner.classes - 1))
+        self.clean_leads, self.rivals = ranked
+        self.leads = self.leads_at(objective.rows, logits)  # each rival's highest, at any point
+        self.is_rugged = False  # whether other classes or further steps added much
+        self.climbing = 0.0  # the share of the loss that a short run added to the first step
+        self.late_rise = 0.0  # the share of the loss that the last of the long runs added
+        self.shortfall: float | None = None  # what far more search would add to the mean loss, if that was estimated
+
+    @classmethod
+    def at_the_images(cls, objective: Objective) -> Self:
+        return cls(objective, objective.runner.weights)
+
+    def under(self, weights: Tensor, points: Tensor) -> "Points":
+        """A search for other weights nearby, which goes by the same clean logits."""
+        perturbed = Points(self.objective, weights, points, self.clean_logits)
+        perturbed.is_rugged = self.is_rugged
+        return perturbed
+
+    @property
+    def losses(self) -> Tensor:
+        return self.objective.loss.of_margins(self.margins)
+
+    @property
+    def mean_loss(self) -> float:
+        return float(self.losses.double().mean())
+
+    def reach_to(self, margins: Tensor) -> Tensor:
+        """How far a search moves each example's margin: the scale on which anything is near or far for it.
+
+        One that has hardly moved may only be stuck, so the others count too.
+        """
+        own = (margins - self.clean_margins).nan_to_num(0, 0, 0).clamp_min(0)
+        return own.lerp(own.mean(), 0.3).clamp_min(1e-6)
+
+    def attack(self, rows: Tensor, work: Callable[[Passes, Tensor], Reached]) -> None:
+        """Offer what `work` reaches on each batch of `rows`."""
+        list(self.batches(rows, lambda model, part: self.offer(part, work(model, part))))
+
+    def batches(self, rows: Tensor, work: Callable[[Passes, Tensor], Value]) -> Iterator[Value]:
+        """A few rows get small batches, to keep the cores busy."""
+        model = self.model if len(rows) >= 2 * self.model.size else self._narrow
+        return self.objective.runner.map(partial(work, model), rows.split(model.size) if len(rows) else ())
+
+    def score(self, points: Tensor) -> None:
+        """Offer a point for each example."""
+
+        def work(model: Passes, rows: Tensor) -> Reached:
+            return reached(self.objective, rows, part := rows_of(points, rows), model.logits(part))
+
+        self.attack(self.objective.rows, work)
+
+    def offer(self, rows: Tensor, found: Reached) -> None:
+        """Keep what is worse than anything so far. Threads may offer different rows at once."""
+        wins = (found.margins > self.margins[rows]) & found.margins.isfinite()
+        put_rows(self.points, rows, chosen(wins, found.points, rows_of(self.points, rows)))
+        self.margins[rows] = found.margins.where(wins, self.margins[rows])
+        self.predictions[rows] = found.logits.argmax(1).where(wins, self.predictions[rows])
+        self.fooled[rows] |= found.fooled & ~found.margins.isnan()
+        self.leads[rows] = self.leads[rows].fmax(self.leads_at(rows, found.logits))
+
+    def leads_at(self, rows: Tensor, logits: Tensor) -> Tensor:
+        return leads(logits, self.objective.labels[rows]).gather(1, self.rivals[rows])
+
+
+def rises(perturbed: Tensor, unperturbed: Tensor, ball: WeightBall) -> Array:
+    """Of losses. A ball that holds only ν = 0 has none: the two then differ by how their batches were rounded."""
+    return finite((perturbed - unperturbed).where(ball.has_room, 0), ball.radius)
+
+
+def finite(losses: Tensor, radius: float) -> Array:
+    values = losses.cpu().numpy().astype(np.float64)
+    if not np.isfinite(values).all():
+        raise FlatnessError(
+            "non_finite_output",
+            f"The model's scores overflow or are NaN when its weights move by {radius:g}. Use a smaller radius.",
+        )
+    return values

@@ -1,0 +1,195 @@
+"""The search over δ. It has one rule: a kind of run goes to the examples that promise most, for as long as it pays.
+
+A wave is one such run on a part of the sample: the longer the run, the smaller the part. Longer runs follow only where
+shorter ones paid. So a smooth model is done after a few passes, and on a rugged one few examples get many.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from flatness.engine.runner.goal import Goal
+from flatness.engine.runner.plan import group_for
+from flatness.engine.runner.runner import Passes
+from flatness.engine.search.ascent import Reached, climb
+from flatness.engine.search.objective import rows_of
+from flatness.engine.search.points import Points
+from flatness.presets import Effort, run_of
+
+SHORT, LONG, GROWTH = 6, 20, 3  # steps of a run, and how much longer each further one is
+HOPE = 0.2  # of its reach, which a run may add to an example's margin
+RETRY = 0.05  # of its reach, by which each failed run sets a class back
+RUGGED = 8  # tolerances that other classes, long runs or each step of a short one add on a rugged model
+ERROR_WEIGHT = 3  # robust error is wanted to half a point, and the loss only to a few percent
+
+
+class Waves:
+    """Raises `points`. `purpose` sets its random numbers apart from those of other searches."""
+
+    def __init__(self, points: Points, effort: Effort, purpose: object) -> None:
+        self.points, self._objective, self._purpose = points, points.objective, purpose
+        self._tolerance, self._longest, self._waves = effort.tolerance, effort.longest, 0
+        self._tries = torch.zeros_like(points.margins)
+
+    def converge(self) -> None:
+        """The whole search, from the images."""
+        points = self.points
+        points.is_rugged = self.explore() > RUGGED * self._tolerance
+        before = points.mean_loss
+        self._run(self._objective.rows[self._promise() > self._tolerance * before], SHORT)
+        points.climbing, before = self._gain_since(before), points.mean_loss
+        points.is_rugged |= points.climbing > SHORT * RUGGED * self._tolerance
+        self.deepen()
+        if points.shortfall is None:  # even the longest runs paid, so see what still longer ones would leave to find
+            self._sample(GROWTH * self._longest)
+        points.is_rugged |= self._gain_since(before) > RUGGED * self._tolerance
+        self._overturn(LONG if points.is_rugged else SHORT // 2)
+
+    def explore(self) -> float:
+        """Find each example's most dangerous class, by single steps. Returns the share of the loss that choosing added.
+
+        An example whose worst point has another class in the lead gives that point up, and starts again.
+        """
+        points, objective = self.points, self._objective
+        glances = _Glances(points)
+        glances.take(objective.rows, objective.goal)
+        first, tried = glances.loss, torch.nn.functional.one_hot(glances.favourites, points.leads.shape[1]).bool()
+        is_evened = torch.zeros_like(points.fooled)
+
+        def against_all_alike() -> float:
+            """The step then goes to the classes whose scores are quickest to move, however far behind they are."""
+            rows = self._most(self._promise() * ~is_evened, 4)
+            is_evened[rows] = True
+            return glances.take(rows, lambda rows: objective.goal(rows).evened(points.clean_logits[rows]))
+
+        def against_one() -> float:
+            behind = (glances.leads - glances.margins[:, None]) / points.reach_to(glances.margins)[:, None]
+            nearness, ranks = behind.masked_fill(tried, -torch.inf).max(1)
+            rows = self._most(nearness.exp() * self._promise() ** 0.25, 4)
+            tried[rows, ranks[rows]] = True
+            return glances.take(rows, lambda rows: objective.goal(rows, points.rivals[rows, ranks[rows]]))
+
+        for wave in (against_all_alike, against_one) if points.leads.shape[1] > 1 else ():
+            self._while_it_pays(wave, wave(), 0.75)
+        rows = objective.rows[(glances.favourites != points.leads.argmax(1)) & (glances.margins < points.margins)]
+        points.margins[rows] = -torch.inf
+        glances.take(rows, lambda rows: objective.goal(rows, points.rivals[rows, glances.favourites[rows]]))
+        return 1 - first / max(glances.loss, 1e-30)
+
+    def deepen(self) -> None:
+        """Long runs. The first wave of each length goes to random examples, and tells whether that length pays."""
+        steps = LONG
+        while steps <= self._longest:
+            rate = self._sample(steps)
+            if self.points.is_rugged and steps == LONG:
+                rate = max(rate, 2 * self._tolerance)  # its gains come in jumps, which one small wave may miss
+            if rate < self._tolerance:
+                return
+            self._tries /= 2
+            self._while_it_pays(partial(self._raise_the_likeliest, steps), rate, 0.3)
+            self.points.shortfall, steps = None, GROWTH * steps
+
+    def _overturn(self, steps: int) -> None:
+        """The highest loss need not be a misclassification, so aim at single classes where one is nearly ahead."""
+        points, aims = self.points, torch.zeros_like(self.points.leads)
+
+        def wave() -> float:
+            reach, before = points.reach_to(points.margins)[:, None], points.fooled.float().mean()
+            hope, ranks = (points.leads.maximum(points.clean_leads + 0.7 * reach) / reach - RETRY * aims).max(1)
+            rows = self._most((hope.exp() * (hope > -1)).masked_fill(points.fooled, 0), 4 * steps)
+            aims[rows, ranks[rows]] += 1
+            self._run(rows, steps, ranks)
+            return ERROR_WEIGHT * float(points.fooled.float().mean() - before) / _cost(points, rows, steps)
+
+        self._while_it_pays(wave, 0.005)
+
+    def _while_it_pays(self, wave: Callable[[], float], rate: float, memory: float = 0.5) -> None:
+        """`wave` returns what it added for each pass. Gains come in jumps, so the last few waves count together."""
+        while rate >= self._tolerance:
+            rate = memory * rate + (1 - memory) * wave()
+
+    def _sample(self, steps: int) -> float:
+        """A wave on examples that are drawn in proportion to their promise (Duffield, Lund and Thorup, 2007)."""
+        points, promise = self.points, self._promise()
+        generator = torch.Generator().manual_seed(self._objective.seed_for(self._purpose, "sample", self._waves))
+        priorities = promise / (1 - torch.rand(len(promise), generator=generator)).to(promise.device)
+        rows, before = self._most(priorities, steps), points.losses
+        stands_for = (priorities.index_fill(0, rows, 0).max() / promise[rows]).clamp_min(1)
+        rate = self._raise(rows, steps)
+        points.shortfall = float((points.losses - before)[rows] @ (stands_for - 1)) / len(promise)
+        return rate
+
+    def _raise(self, rows: Tensor, steps: int) -> float:
+        before = self.points.mean_loss
+        self._run(rows, steps)
+        self._tries[rows] += 1
+        self.points.late_rise = self._gain_since(before)
+        return self.points.late_rise / _cost(self.points, rows, steps)
+
+    def _raise_the_likeliest(self, steps: int) -> float:
+        return self._raise(self._most(self._promise(), 0.4 * steps), steps)
+
+    def _run(self, rows: Tensor, steps: int, ranks: Tensor | None = None) -> None:
+        """From each example's worst point: against all classes, or against its rival in `ranks`."""
+        points, objective, run = self.points, self._objective, run_of(steps)
+        self._waves += 1
+
+        def work(model: Passes, rows: Tensor) -> Reached:
+            aim = None if ranks is None else objective.goal(rows, points.rivals[rows, ranks[rows]])
+            return climb(
+                objective, model, rows, rows_of(points.points, rows), run, (self._purpose, self._waves), aim, steps
+            )
+
+        points.attack(rows, work)
+
+    def _promise(self) -> Tensor:
+        """What a run might add to each example's loss, and less for each that it has had."""
+        points = self.points
+        hoped = self._objective.loss.of_margins(points.margins + HOPE * points.reach_to(points.margins))
+        return (hoped - points.losses).nan_to_num(0, 0, 0) / (1 + self._tries) ** 2
+
+    def _most(self, promise: Tensor, parts: float) -> Tensor:
+        """The rows of a wave: about one of so many `parts` of the sample, but enough to fill a small batch or two."""
+        count = len(promise)
+        size = max(2 ** round(math.log2(count / parts)), min(2 * group_for(count), count // 8), 1)
+        rows = promise.argsort(descending=True, stable=True)[:size]
+        return rows[promise[rows] > 0]
+
+    def _gain_since(self, loss: float) -> float:
+        return 1 - loss / max(self.points.mean_loss, 1e-30)
+
+
+class _Glances:
+    """The best that one step from each image has reached. Those compare fairly, however far the search has got."""
+
+    def __init__(self, points: Points) -> None:
+        self._points, self.leads = points, points.clean_leads.clone()
+        self.margins = torch.full_like(points.margins, -torch.inf)
+        self.favourites = torch.zeros_like(points.predictions)  # as ranks among the rivals
+
+    @property
+    def loss(self) -> float:
+        return float(self._points.objective.loss.of_margins(self.margins).mean())
+
+    def take(self, rows: Tensor, goal: Callable[[Tensor], Goal]) -> float:
+        """Returns the share of the loss that it added, for each pass."""
+        points, objective, before = self._points, self._points.objective, self.loss
+
+        def work(model: Passes, rows: Tensor) -> Reached:
+            found = climb(objective, model, rows, objective.images(rows), run_of(1), aim=goal(rows))
+            leads, wins = points.leads_at(rows, found.logits), found.margins > self.margins[rows]
+            self.favourites[rows] = leads.argmax(1).where(wins, self.favourites[rows])
+            self.margins[rows] = found.margins.where(wins, self.margins[rows])
+            self.leads[rows] = self.leads[rows].fmax(leads)
+            return found
+
+        points.attack(rows, work)
+        return (self.loss - before) / max(self.loss, 1e-30) / _cost(points, rows, 1)
+
+
+def _cost(points: Points, rows: Tensor, steps: int) -> float:
+    """In gradient passes of the whole sample."""
+    return max(len(rows), 1) * run_of(steps).passes / len(points.objective)
