@@ -43,6 +43,7 @@ class Effort:
 
     tolerance: float
     longest: int  # steps of a run, beyond which only a few examples are tried
+    rivals: int = 0  # classes that each example gets a long run against, whether or not that pays
     sweeps: int = 1  # of the average case
     ascents: int = 1  # of the worst case, each from another class
 
@@ -60,7 +61,7 @@ class Protocol:
 
 PRESETS: dict[Preset, Effort | Protocol] = {
     "fast": Effort(tolerance=1.2e-3, longest=20),
-    "thorough": Effort(tolerance=1e-4, longest=60, sweeps=8, ascents=3),
+    "thorough": Effort(tolerance=1e-4, longest=60, rivals=9, sweeps=8, ascents=3),
     "paper": Protocol(),
 }
 
@@ -75,7 +76,7 @@ class Passes(NamedTuple):
 
 LIKELY_PASSES: dict[Preset, Passes] = {
     "fast": Passes(25, 12, 25),
-    "thorough": Passes(150, 30, 500),
+    "thorough": Passes(300, 30, 500),
     "paper": Passes(205, 20.5, 307.5),
 }
 

@@ -32,6 +32,7 @@ class Waves:
     def __init__(self, points: Points, effort: Effort, purpose: object) -> None:
         self.points, self._objective, self._purpose = points, points.objective, purpose
         self._tolerance, self._longest, self._waves = effort.tolerance, effort.longest, 0
+        self._rivals = effort.rivals
         self._tries = torch.zeros_like(points.margins)
 
     def converge(self) -> None:
@@ -41,6 +42,8 @@ class Waves:
         before = points.mean_loss
         self._run(self._objective.rows[self._promise() > self._tolerance * before], SHORT)
         points.climbing, before = self._gain_since(before), points.mean_loss
+        for rank in range(min(self._rivals, points.leads.shape[1])):
+            self._restart(self._objective.rows[self._promise() > self._tolerance * before / 10], rank)
         points.is_rugged |= points.climbing > SHORT * RUGGED * self._tolerance
         self.deepen()
         if points.shortfall is None:  # even the longest runs paid, so see what still longer ones would leave to find
@@ -128,6 +131,16 @@ class Waves:
         self._tries[rows] += 1
         self.points.late_rise = self._gain_since(before)
         return self.points.late_rise / _cost(self.points, rows, steps)
+
+    def _restart(self, rows: Tensor, rank: int) -> None:
+        """A long run from the images, which sets off towards one rival. A single step may misjudge a class."""
+        points, objective = self.points, self._objective
+
+        def work(model: Passes, rows: Tensor) -> Reached:
+            aim, purpose = objective.goal(rows, points.rivals[rows, rank]), (self._purpose, "restart", rank)
+            return climb(objective, model, rows, objective.images(rows), run_of(LONG), purpose, aim, LONG // 2)
+
+        points.attack(rows, work)
 
     def _raise_the_likeliest(self, steps: int) -> float:
         return self._raise(self._most(self._promise(), 0.4 * steps), steps)
