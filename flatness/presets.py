@@ -60,7 +60,7 @@ class Protocol:
 
 
 PRESETS: dict[Preset, Effort | Protocol] = {
-    "fast": Effort(tolerance=1.2e-3, longest=20),
+    "fast": Effort(tolerance=1.5e-3, longest=20),
     "thorough": Effort(tolerance=1e-4, longest=60, rivals=9, sweeps=8, ascents=3),
     "paper": Protocol(),
 }

@@ -19,10 +19,10 @@ from flatness.engine.search.objective import rows_of
 from flatness.engine.search.points import Points
 from flatness.presets import Effort, run_of
 
-SHORT, LONG, GROWTH = 6, 20, 3  # steps of a run, and how much longer each further one is
+SHORT, RESTART, LONG, GROWTH = 6, 8, 20, 3  # steps of a run, and how much longer each further one is
 HOPE = 0.2  # of its reach, which a run may add to an example's margin
 RETRY = 0.05  # of its reach, by which each failed run sets a class back
-RUGGED = 8  # tolerances that other classes, long runs or each step of a short one add on a rugged model
+RUGGED = 7  # tolerances that other classes, long runs or each step of a short one add on a rugged model
 ERROR_WEIGHT = 3  # robust error is wanted to half a point, and the loss only to a few percent
 
 
@@ -39,12 +39,12 @@ class Waves:
         """The whole search, from the images."""
         points = self.points
         points.is_rugged = self.explore() > RUGGED * self._tolerance
-        before = points.mean_loss
+        before, glanced = points.mean_loss, points.leads.clone()
         self._run(self._objective.rows[self._promise() > self._tolerance * before], SHORT)
         points.climbing, before = self._gain_since(before), points.mean_loss
-        for rank in range(min(self._rivals, points.leads.shape[1])):
-            self._restart(self._objective.rows[self._promise() > self._tolerance * before / 10], rank)
         points.is_rugged |= points.climbing > SHORT * RUGGED * self._tolerance
+        if points.is_rugged:
+            self._restart(glanced)
         self.deepen()
         if points.shortfall is None:  # even the longest runs paid, so see what still longer ones would leave to find
             self._sample(GROWTH * self._longest)
@@ -132,15 +132,28 @@ class Waves:
         self.points.late_rise = self._gain_since(before)
         return self.points.late_rise / _cost(self.points, rows, steps)
 
-    def _restart(self, rows: Tensor, rank: int) -> None:
-        """A long run from the images, which sets off towards one rival. A single step may misjudge a class."""
+    def _restart(self, glanced: Tensor) -> None:
+        """Runs from the images towards other classes, since some gather speed only after the first step."""
         points, objective = self.points, self._objective
+        hoped = points.clean_leads.lerp(glanced, 2)
+        tried = torch.nn.functional.one_hot(points.leads.argmax(1), points.leads.shape[1]).bool()
 
-        def work(model: Passes, rows: Tensor) -> Reached:
-            aim, purpose = objective.goal(rows, points.rivals[rows, rank]), (self._purpose, "restart", rank)
-            return climb(objective, model, rows, objective.images(rows), run_of(LONG), purpose, aim, LONG // 2)
+        def wave(steps: int, parts: int) -> float:
+            behind = (hoped - points.margins[:, None]) / points.reach_to(points.margins)[:, None]
+            nearness, ranks = behind.masked_fill(tried, -torch.inf).max(1)
+            rows, before = self._most((3 * nearness).exp() * self._promise() ** 0.5, parts), points.mean_loss
+            tried[rows, ranks[rows]] = True
 
-        points.attack(rows, work)
+            def work(model: Passes, rows: Tensor) -> Reached:
+                aim, purpose = objective.goal(rows, points.rivals[rows, ranks[rows]]), (self._purpose, "restart")
+                return climb(objective, model, rows, objective.images(rows), run_of(steps), purpose, aim, steps // 2)
+
+            points.attack(rows, work)
+            return self._gain_since(before) / _cost(points, rows, steps)
+
+        for _ in range(self._rivals):
+            wave(LONG, 1)
+        self._while_it_pays(partial(wave, RESTART, RESTART), 2 * self._tolerance, 0.6)
 
     def _raise_the_likeliest(self, steps: int) -> float:
         return self._raise(self._most(self._promise(), 0.4 * steps), steps)

@@ -23,7 +23,7 @@ from flatness.presets import Effort
 FEWEST_SWEEPS, MOST_SWEEPS = 4, 9  # of one joint ascent
 CLASS_ROUNDS = 2  # in a turn: ν favours some classes, examples turn to those, and ν favours them more
 MOST_TURNS, MOST_TARGETS = 6, 10
-WORTH_A_TURN = 400  # tolerances, as a share of the flatness, that the last turn must have added
+WORTH_A_TURN = 330  # tolerances, as a share of the flatness, that the last turn must have added
 
 
 class Worst(NamedTuple):
@@ -62,7 +62,7 @@ def _turns(reference: Points, ball: WeightBall, effort: Effort, target: int | No
     def search(*purpose: object) -> Waves:
         points = reference.under(ascent.weights, ascent.points)
         # Flatness is wanted to a tenth, and the loss to a few percent. The sharper the minimum, the less that asks.
-        ease = max(10 * (1 - reference.mean_loss / max(points.mean_loss, 1e-30)), 1)
+        ease = max(8 * (1 - reference.mean_loss / max(points.mean_loss, 1e-30)), 1)
         return Waves(points, replace(effort, tolerance=ease * effort.tolerance), ("worst", *purpose))
 
     for turn in range(MOST_TURNS):
