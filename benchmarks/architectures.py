@@ -1,4 +1,4 @@
-"""Two architectures beside the plain residual ones. Each takes images in [0, 1]."""
+"""Architectures beside the plain residual ones. Each takes images in [0, 1]."""
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,13 @@ def pre_activation_resnet() -> nn.Module:
         nn.Flatten(),
         nn.Linear(64, 10),
     )
+
+
+def pooling_network() -> nn.Module:
+    """For 28×28 grey images, with ReLUs and max pooling."""
+    first = (nn.Conv2d(1, 16, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
+    second = (nn.Conv2d(16, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
+    return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 class VisionTransformer(nn.Module):

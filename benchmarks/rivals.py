@@ -52,27 +52,16 @@ def attacks(cases: list[Case]) -> None:
 def autoattack(cases: list[Case]) -> None:
     from pyautoattack import AutoAttack
 
-    heading("Case", "thorough: error", "AutoAttack: error", "Verified bound", "thorough: s", "AutoAttack: s", "Speed ×")
+    heading("Case", "AutoAttack", "fast", "thorough", "Verified bound", "AutoAttack, s", "fast ×", "thorough ×")
     for case in cases:
         model, images, labels = loaded(case)
         suite = AutoAttack(model, eps=case.epsilon, norm="Linf", version="standard", seed=0)
         (_, predictions), theirs = timed(suite.run_standard_evaluation, images, labels)
-        options = {"preset": "thorough", "measures": "robust_loss", **case.options}
-        result, ours = timed(flatness.measure, case.checkpoint, case.data, **options)
-        errors = (
-            result.robust_error.value,
-            float((predictions != labels).float().mean()),
-            case.known.get("verified_error"),
-        )
-        row(
-            [
-                case.name,
-                *(f"{e:.1%}" if e else "–" for e in errors),
-                f"{ours:.1f}",
-                f"{theirs:.1f}",
-                f"{theirs / ours:.1f}",
-            ]
-        )
+        options = {"measures": "robust_loss", "precision": "float32", **case.options}
+        runs = [timed(flatness.measure, case.checkpoint, case.data, preset=p, **options) for p in ("fast", "thorough")]
+        errors = [float((predictions != labels).float().mean()), *(result.robust_error.value for result, _ in runs)]
+        shares = (f"{error:.1%}" if error else "–" for error in (*errors, case.known.get("verified_error")))
+        row([case.name, *shares, f"{theirs:.0f}", *(f"{theirs / seconds:.0f}" for _, seconds in runs)])
 
 
 def largest_eigenvalue(case: Case, residual: float) -> float:
@@ -115,9 +104,9 @@ def landscape(cases: list[Case]) -> None:
             losses = []
             for direction in directions:
                 protocol.shift([found.steps[place] * layer for layer in direction])
-                (highest, _), taken = timed(protocol.attack)
+                (highest, _), took = timed(protocol.attack)
                 losses.append(float(highest.mean()))
-                seconds.append(taken)
+                seconds.append(took)
             ratios.append(found.losses[place] / statistics.mean(losses))
         theirs = statistics.mean(seconds) * 510
         row(

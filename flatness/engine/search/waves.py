@@ -138,7 +138,7 @@ class Waves:
         hoped = points.clean_leads.lerp(glanced, 2)
         tried = torch.nn.functional.one_hot(points.leads.argmax(1), points.leads.shape[1]).bool()
 
-        def wave(steps: int, parts: int) -> float:
+        def wave(steps: int, parts: float) -> float:
             behind = (hoped - points.margins[:, None]) / points.reach_to(points.margins)[:, None]
             nearness, ranks = behind.masked_fill(tried, -torch.inf).max(1)
             rows, before = self._most((3 * nearness).exp() * self._promise() ** 0.5, parts), points.mean_loss
@@ -153,7 +153,8 @@ class Waves:
 
         for _ in range(self._rivals):
             wave(LONG, 1)
-        self._while_it_pays(partial(wave, RESTART, RESTART), 2 * self._tolerance, 0.6)
+        # Few of these runs gain, and those much, so a small sample needs as many as a larger one to show it.
+        self._while_it_pays(partial(wave, RESTART, min(RESTART, len(objective) / 16)), 2 * self._tolerance, 0.6)
 
     def _raise_the_likeliest(self, steps: int) -> float:
         return self._raise(self._most(self._promise(), 0.4 * steps), steps)
