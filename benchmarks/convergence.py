@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import flatness
 from benchmarks.cases import cases_of, heading, parser_with_cases, row, timed
@@ -19,7 +20,8 @@ def main() -> None:
     heading("Case", *columns)
     with tempfile.TemporaryDirectory() as scratch:
         for case in cases_of(options, Path(scratch)):
-            files, settings = (case.checkpoint, case.data), case.options | {"precision": "float32"}
+            files = case.checkpoint, case.data
+            settings: dict[str, Any] = case.options | {"precision": "float32"}
             best = case.known.get("best")
             if best is None:
                 deep = flatness.measure(*files, preset="thorough", seed=1, **case.options)

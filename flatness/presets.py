@@ -17,7 +17,7 @@ class Run:
     sizes: tuple[float, ...]
     momentum: float = 0.3
     noise: float = 0.0  # on the weights, for the first step's gradient. It fades to nothing before the last steps.
-    every_iterate: bool = False  # the best iterate counts, not the last. This needs a float32 search.
+    scored_starts: int = 0  # how many of the points that steps start from count too, beside the last point
 
     @property
     def passes(self) -> float:
@@ -34,7 +34,7 @@ def run_of(steps: int) -> Run:
 def following(steps_to_the_end: int) -> Run:
     """The run at each point of a landscape. The further its neighbour is, the longer it must be."""
     steps = min(max(round(75 / steps_to_the_end), 3), 10)
-    return Run(tuple(np.linspace(1, 0.2, steps).tolist()))
+    return Run(tuple(np.linspace(1, 0.2, steps).tolist()), scored_starts=1)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Effort:
 class Protocol:
     """Stutz et al. (2021), as their code has it. Each figure is the best, or the mean, of ten such runs."""
 
-    run: Run = Run((0.007 / (8 / 255),) * 20, momentum=0, every_iterate=True)
+    run: Run = Run((0.007 / (8 / 255),) * 20, momentum=0, scored_starts=20)
     restarts: int = 10
     sweeps: int = 10
     minibatch: int = 128

@@ -71,3 +71,22 @@ def test_what_the_probe_for_masked_gradients_finds_counts_except_in_the_publishe
     found = flatness.measure(model, labelled_by(model), **options)
     assert found.evidence.gradient_free_loss > usual.evidence.gradient_free_loss
     assert (figures(found)["per_example"] != figures(usual)["per_example"]) == counts
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_the_search_ends_where_every_loss_rounds_to_zero(preset):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3, 3, bias=False))
+    model[1].weight.data = 1000 * torch.eye(3)
+    data = torch.eye(3).repeat(3, 1).view(9, 3, 1, 1), torch.arange(9) % 3
+    result = flatness.measure(model, data, preset=preset, measures="worst_flatness,clean_flatness", **ANY_MODEL)
+    assert result.robust_loss.value == result.worst_flatness.value == result.evidence.late_rise == 0
+
+
+def test_points_found_within_a_smaller_epsilon_count_for_the_robust_loss(network):
+    result = flatness.measure(network, TEST_DATA, measures="robust_loss", epsilons=[0.0999, 0.1], **QUICK)
+    assert result.robustness_curve[1].robust_loss.value == pytest.approx(result.robust_loss.value, rel=1e-6)
+
+
+def test_a_landscape_that_goes_nowhere_has_no_peak_at_its_centre(network):
+    losses = flatness.landscape(network, TEST_DATA, length=0, points=5, directions=1, **QUICK).losses
+    assert 0.99999 * losses[2] < min(losses) <= max(losses) < 1.02 * losses[2]

@@ -81,7 +81,7 @@ def test_average_case_of_a_linear_model_is_the_mean_over_plain_draws():
 def test_flatness_is_exactly_zero_at_radius_zero(network, options):
     result = flatness.measure(network, TEST_DATA, average_radius=0, worst_radius=0, **QUICK | options)
     assert set(result.per_example.average_flatness) == set(result.per_example.worst_flatness) == {0}
-    assert result.average_flatness.monte_carlo_error == 0
+    assert result.average_flatness.monte_carlo_error == result.worst_flatness.shortfall == 0
     assert result.average_flatness.perturbed_loss == result.worst_flatness.perturbed_loss == result.robust_loss.value
 
 

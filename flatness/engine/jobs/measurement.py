@@ -15,7 +15,7 @@ from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
 from flatness.inputs.datasets.split import Split
 from flatness.presets import LIKELY_PASSES, likely_passes
-from flatness.schema.figures import CurvePoint, Estimate, Flatness, LossSplit, Searched
+from flatness.schema.figures import AverageFlatness, CurvePoint, Estimate, LossSplit, Searched
 from flatness.schema.results import Gain, Measurement, OnProgress, PerExample
 from flatness.schema.settings import ResolvedSettings
 from flatness.statistics import Mean, share
@@ -34,7 +34,7 @@ def measure_split(
         partial(_measurement, settings),
         model,
         split,
-        # The protocol keeps its best iterate, so each one is a score.
+        # The protocol is in float32 throughout.
         settings.changed(precision="float32") if settings.preset == "paper" else settings,
         moves_weights=len(settings.measures) > 1 or bool(settings.average_radii or settings.worst_radii),
         device=device,
@@ -61,7 +61,7 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
             found[stage.field] = stage.work()
     for measured in found.values():  # a later stage may have raised the robust loss that these rest on
         for figure in measured.figure if isinstance(measured.figure, list) else [measured.figure]:
-            if isinstance(figure, Flatness):
+            if isinstance(figure, AverageFlatness):
                 figure.perturbed_loss = _loss(reference.losses).value + figure.value
     losses, fooled = reference.losses, reference.fooled
     clean_losses = reference.objective.loss.of_margins(reference.clean_margins)
@@ -125,6 +125,11 @@ def _curve(subject: Subject) -> Measured:
     for epsilon in subject.settings.epsilons:
         is_main = epsilon == subject.settings.epsilon
         reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.preset)
+        if epsilon < subject.settings.epsilon:
+            main.score(reference.points)
+            main.fooled |= reference.fooled
+        else:
+            losses, fooled = losses.maximum(main.losses), fooled | main.fooled
         losses, fooled = losses.maximum(reference.losses), fooled | reference.fooled
         curve.append(CurvePoint(epsilon=epsilon, robust_loss=_loss(losses), robust_error=share(fooled.tolist())))
     return Measured(curve)

@@ -18,8 +18,9 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
     worst = max(tries, key=lambda each: float(each.losses.mean()))
     by_example = rises(worst.losses, reference.losses, ball)
     rise = Mean.of(by_example).estimate()
+    shortfall = worst.shortfall and min(worst.shortfall, abs(rise.value))
     figure = Flatness(
-        **dict(rise), radius=ball.radius, perturbed_loss=reference.mean_loss + rise.value, shortfall=worst.shortfall
+        **dict(rise), radius=ball.radius, perturbed_loss=reference.mean_loss + rise.value, shortfall=shortfall
     )
     return Measured(figure, {"worst_flatness": by_example})
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from flatness.engine.runner.goal import Goal
@@ -73,7 +74,9 @@ def climb(
         elif step % STEPS_PER_NOISE == 0:
             guide = model.at(objective.noise.added_to(model.weights, noise, objective.seed_for(purpose, step)))
         logits, gradient = guide.gradients(start, aim if aim and step < aimed_steps else goal)
-        if run.every_iterate:
+        if step < run.scored_starts:
+            if objective.runner.plan.search_type != torch.float32:
+                logits = model.logits(start)
             here = reached(objective, rows, start.clone(), logits)
             best = better_of(best, here) if best else here
         ascent.step(gradient, size)

@@ -4,9 +4,8 @@ Each small group of examples gets draws of its own. Level 0 only scores the refe
 further level goes on from the one before with a longer run, on fewer of the draws. `levels.py` adds the levels up.
 """
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Iterator
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,17 +23,14 @@ from flatness.presets import Effort, Run, run_of
 DRAWS = 192  # in a sweep. Small samples get fewer, and large ones two for each group.
 STEPS = (1, 4, 16, 48, 144)  # of the levels after the first
 RESTART = 48  # this one starts from the images, against all classes alike
-LEAST_GAIN = 5  # in tolerances, that a level after the third must promise
+# One in so many of the draws that are searched at all reaches each level. A level's gain varies about as much as its
+# mean, so the best counts fall with that and with the root of its cost.
+SMOOTH_PARTS, RUGGED_PARTS = (2, 6, 16), (1, 1, 5, 16, 32)
 
 
 class Draw(NamedTuple):
     group: int
     rises: Array  # levels × the group's examples
-
-
-def next_gain(gains: Sequence[float] | Array) -> float:
-    """What another level would add, if gains go on shrinking as the last one did."""
-    return float(gains[-1] * min(gains[-1] / gains[-2], 0.5)) if min(gains[-2:]) > 0 else 0.0
 
 
 class _Order(NamedTuple):
@@ -43,65 +39,41 @@ class _Order(NamedTuple):
 
 
 class Sweeps:
-    """The first few draws go as deep as it pays. What each level adds to them says how many others should reach it."""
+    """How many draws reach each level is settled beforehand. Going by the draws' own gains would bias their mean."""
 
     def __init__(self, reference: Points, ball: WeightBall, effort: Effort) -> None:
-        self._reference, self._objective, self._ball, self._effort = reference, reference.objective, ball, effort
-        count = len(self._objective)
-        self.size = group_for(count)
-        self._groups = -(-count // self.size)
-        self._draws = max(min(DRAWS, 3 * count // 4), 2 * self._groups)
-        self._pilots = min(max(self._groups // 8, 2), 4)
-        self._lanes = min(self._objective.runner.lanes(self.size), self._groups)
-        weights = self._objective.runner.weights
-        self._own = self._objective.runner.at(weights.repeat(self._lanes, 1) if self._lanes > 1 else weights, self.size)
-        self._reaching: list[int] = []  # how many draws reach each level
+        self._reference, self._objective, self._ball = reference, reference.objective, ball
+        runner, count = self._objective.runner, len(self._objective)
+        self._size = group_for(count)
+        self._groups = groups = -(-count // self._size)
+        draws = max(min(DRAWS, 3 * count // 4), 2 * groups)
+        searched, fewest = max(groups, draws // 4), min(max(groups // 8, 2), 4)
+        parts = (
+            RUGGED_PARTS[: sum(steps < 3 * effort.longest for steps in STEPS)] if reference.is_rugged else SMOOTH_PARTS
+        )
+        self._reaching = [draws, *(max(searched // part, fewest) for part in parts)]
+        self._lanes = min(runner.lanes(self._size), groups)
+        self._own = runner.at(runner.weights.repeat(self._lanes, 1) if self._lanes > 1 else runner.weights, self._size)
         self._found: list[tuple[Tensor, Reached]] = []  # under the model's own weights
 
     def sweep(self, number: int) -> list[Draw]:
-        objective = self._objective
-        groups = np.random.default_rng(objective.seed_for("groups", number)).permutation(self._groups)
-        orders = [_Order(int(groups[n % self._groups]), ("average", number, n)) for n in range(self._draws)]
-        draws = [] if self._reaching else self._piloted(orders[: self._pilots])
-        depths = [sum(n < count for count in self._reaching) for n in range(len(orders))]
-        rest = groupby(list(zip(orders, depths, strict=True))[len(draws) :], key=lambda pair: pair[1])
-        passes = [(lanes, depth) for depth, alike in rest for lanes in self._in_lanes([order for order, _ in alike])]
-        for part in objective.runner.map(lambda job: self._drawn(job[0], islice(self._levels(job[0]), job[1])), passes):
-            draws += part
+        groups = np.random.default_rng(self._objective.seed_for("groups", number)).permutation(self._groups)
+        orders = [_Order(int(groups[n % self._groups]), ("average", number, n)) for n in range(self._reaching[0])]
+        passes = [
+            (orders[first : min(first + self._lanes, end)], depth)
+            for depth, (end, start) in reversed(list(enumerate(pairwise([*self._reaching, 0]), 1)))
+            for first in range(start, end, self._lanes)
+        ]
+        draws = [draw for part in self._objective.runner.map(lambda each: self._drawn(*each), passes) for draw in part]
         # Only now, since every draw starts from the same points.
-        for rows, found in sorted(self._found, key=lambda each: (int(each[0][0]), float(each[1].margins.sum()))):
+        for rows, found in sorted(self._found, key=lambda each: (int(each[0]), float(each[1].margins))):
             self._reference.offer(rows, found)
         self._found.clear()
         return draws
 
-    def _piloted(self, orders: list[_Order]) -> list[Draw]:
-        passes = self._in_lanes(orders)
-        searches, levels, means = [self._levels(lanes) for lanes in passes], [], [0.0]
-        for level in range(1 + sum(steps < 3 * self._effort.longest for steps in STEPS)):
-            levels.append(list(self._objective.runner.map(next, searches)))
-            means.append(float(np.concatenate(levels[-1]).mean()))
-            if level > 2 and not next_gain(np.diff(means)) > LEAST_GAIN * self._effort.tolerance * abs(means[-1]):
-                break
-        # Neyman's allocation, with a level's gain for its spread: a few draws show the one far better than the other.
-        shares = np.nan_to_num(np.abs(np.diff(means)) / max(np.abs(np.diff(means)).sum(), 1e-30))
-        self._reaching = [self._draws]
-        for share, steps in zip(shares[1:], STEPS, strict=False):
-            wanted = math.ceil(2 * self._draws * share / (steps + 1) ** 0.5)
-            self._reaching.append(
-                min(max(wanted, self._pilots), max(self._groups, self._draws // 4), self._reaching[-1])
-            )
-        return [
-            draw
-            for lanes, own in zip(passes, zip(*levels, strict=True), strict=True)
-            for draw in self._drawn(lanes, own)
-        ]
-
-    def _in_lanes(self, orders: list[_Order]) -> list[list[_Order]]:
-        return [orders[first : first + self._lanes] for first in range(0, len(orders), self._lanes)]
-
-    def _drawn(self, orders: list[_Order], levels: Iterable[Array]) -> list[Draw]:
-        table = np.stack(list(levels), 1)
-        ends = (len(self._objective) - order.group * self.size for order in orders)
+    def _drawn(self, orders: list[_Order], depth: int) -> list[Draw]:
+        table = np.stack(list(islice(self._levels(orders), depth)), 1)
+        ends = (len(self._objective) - order.group * self._size for order in orders)
         return [Draw(order.group, own[:, :end]) for order, own, end in zip(orders, table, ends, strict=True)]
 
     def _levels(self, orders: list[_Order]) -> Iterator[Array]:
@@ -110,8 +82,8 @@ class Sweeps:
         shifts = [self._ball.draw(objective.normals(*order.seed)) for order in orders]
         shifts += shifts[:1] * (self._lanes - len(orders))
         weights = (torch.stack(shifts) if self._lanes > 1 else shifts[0]).add_(runner.weights)
-        model = runner.at(weights, self.size)
-        places = [min(order.group * self.size + n, len(objective) - 1) for order in orders for n in range(self.size)]
+        model = runner.at(weights, self._size)
+        places = [min(order.group * self._size + n, len(objective) - 1) for order in orders for n in range(self._size)]
         rows = torch.tensor(places, device=weights.device)
         points = rows_of(reference.points, rows)
         best = reached(objective, rows, points, model.logits(points))

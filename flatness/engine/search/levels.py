@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flatness.engine.search.draws import Draw, next_gain
+from flatness.engine.search.draws import Draw
 from flatness.inputs.datasets.split import Array
 
 
@@ -18,6 +18,11 @@ class Levels(NamedTuple):
     monte_carlo_error: float  # what another seed would change
     depth_errors: Array  # each draw's part in that, as far as the examples' own values do not show it
     shortfall: float | None  # what another level would add
+
+
+def _next_gain(gains: Sequence[float]) -> float:
+    """What another level would add, if gains go on shrinking as the last one did."""
+    return float(gains[-1] * min(gains[-1] / gains[-2], 0.5)) if min(gains[-2:]) > 0 else 0.0
 
 
 def add_levels(draws: Sequence[Draw], groups: Array) -> Levels:
@@ -43,5 +48,5 @@ def add_levels(draws: Sequence[Draw], groups: Array) -> Levels:
         parts = (values - centres) * shares[own] / counts[own] / covered * np.sqrt(peers / (peers - 1))
         errors[reaching] += parts
         unseen[reaching] += parts * np.sqrt(max(1 - covered**2, 0))
-    shortfall = next_gain(means) if len(means) > 1 else None
+    shortfall = _next_gain(means) if len(means) > 1 else None
     return Levels(rises, float(np.linalg.norm(errors)), unseen, shortfall)

@@ -98,6 +98,11 @@ class Points:
         return leads(logits, self.objective.labels[rows]).gather(1, self.rivals[rows])
 
 
+def share_added(before: float, after: float) -> float:
+    """Of a mean loss, which may be zero."""
+    return (after - before) / max(after, 1e-30)
+
+
 def rises(perturbed: Tensor, unperturbed: Tensor, ball: WeightBall) -> Array:
     """Of losses. A ball that holds only ν = 0 has none: the two then differ by how their batches were rounded."""
     return finite((perturbed - unperturbed).where(ball.has_room, 0), ball.radius)

@@ -13,7 +13,7 @@ from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.draws import Draw
 from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.objective import Objective
-from flatness.engine.search.points import Points, finite
+from flatness.engine.search.points import Points, finite, share_added
 from flatness.engine.search.worst import Worst
 from flatness.presets import Protocol
 
@@ -22,7 +22,7 @@ def restart(points: Points, protocol: Protocol) -> None:
     for number in range(protocol.restarts):
         before = points.mean_loss
         points.attack(points.objective.rows, partial(_run, points.objective, protocol, ("start", number)))
-        points.late_rise = 1 - before / max(points.mean_loss, 1e-30)
+        points.late_rise = share_added(before, points.mean_loss)
 
 
 def shared_draws(reference: Points, ball: WeightBall, protocol: Protocol, sweep: int) -> list[Draw]:

@@ -16,7 +16,7 @@ from flatness.engine.runner.plan import group_for
 from flatness.engine.runner.runner import Passes
 from flatness.engine.search.ascent import Reached, climb
 from flatness.engine.search.objective import rows_of
-from flatness.engine.search.points import Points
+from flatness.engine.search.points import Points, share_added
 from flatness.presets import Effort, run_of
 
 SHORT, RESTART, LONG, GROWTH = 6, 8, 20, 3  # steps of a run, and how much longer each further one is
@@ -80,7 +80,7 @@ class Waves:
         rows = objective.rows[(glances.favourites != points.leads.argmax(1)) & (glances.margins < points.margins)]
         points.margins[rows] = -torch.inf
         glances.take(rows, lambda rows: objective.goal(rows, points.rivals[rows, glances.favourites[rows]]))
-        return 1 - first / max(glances.loss, 1e-30)
+        return share_added(first, glances.loss)
 
     def deepen(self) -> None:
         """Long runs. The first wave of each length goes to random examples, and tells whether that length pays."""
@@ -186,7 +186,7 @@ class Waves:
         return rows[promise[rows] > 0]
 
     def _gain_since(self, loss: float) -> float:
-        return 1 - loss / max(self.points.mean_loss, 1e-30)
+        return share_added(loss, self.points.mean_loss)
 
 
 class _Glances:
@@ -214,7 +214,7 @@ class _Glances:
             return found
 
         points.attack(rows, work)
-        return (self.loss - before) / max(self.loss, 1e-30) / _cost(points, rows, 1)
+        return share_added(before, self.loss) / _cost(points, rows, 1)
 
 
 def _cost(points: Points, rows: Tensor, steps: int) -> float:

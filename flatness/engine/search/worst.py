@@ -16,7 +16,7 @@ from torch import Tensor
 
 from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.joint import JointAscent
-from flatness.engine.search.points import Points
+from flatness.engine.search.points import Points, share_added
 from flatness.engine.search.waves import Waves
 from flatness.presets import Effort
 
@@ -62,7 +62,7 @@ def _turns(reference: Points, ball: WeightBall, effort: Effort, target: int | No
     def search(*purpose: object) -> Waves:
         points = reference.under(ascent.weights, ascent.points)
         # Flatness is wanted to a tenth, and the loss to a few percent. The sharper the minimum, the less that asks.
-        ease = max(8 * (1 - reference.mean_loss / max(points.mean_loss, 1e-30)), 1)
+        ease = max(8 * share_added(reference.mean_loss, points.mean_loss), 1)
         return Waves(points, replace(effort, tolerance=ease * effort.tolerance), ("worst", *purpose))
 
     for turn in range(MOST_TURNS):
@@ -76,7 +76,9 @@ def _turns(reference: Points, ball: WeightBall, effort: Effort, target: int | No
         # Both terms get both sets of points, so that neither is searched harder than the other.
         losses = points.losses.maximum(reference.objective.losses(points.model, reference.points))
         reference.score(points.points)
-        yield Worst(ascent.shift, losses, max(joint - seen, 0) + (points.shortfall or 0))
+        # What more search would add to both terms is no flatness.
+        left = max(joint - seen, 0) + (points.shortfall or 0) - (reference.shortfall or 0)
+        yield Worst(ascent.shift, losses, max(left, 0))
         gain, before = points.mean_loss - (before or seen), points.mean_loss
         if not gain > WORTH_A_TURN * effort.tolerance * max(before - reference.mean_loss, before / 100):
             return
