@@ -70,11 +70,12 @@ def main() -> None:
         for case in cases:
             repeats = options.repeats or (1 if "protocol" in case.known else 10)
             values, baseline = protocol_on(case, options.protocol, options.device, repeats)
-            # Uploads the files, so that the clock runs from the job's submission.
-            measure(case.checkpoint, case.data, examples=2, epsilon=case.epsilon, allow_chance=True, normalize="none")
+            # Upload the files first, so that the clock runs from the job's submission.
+            data = case.data if options.library else client.datasets.upload(case.name, case.data).name
+            measure(case.checkpoint, data, examples=2, epsilon=case.epsilon, allow_chance=True, normalize="none")
             cells, runs = [case.name, f"{baseline:.0f}"], {}
             for precision in speeds:
-                runs[precision] = timed(measure, case.checkpoint, case.data, precision=precision, **case.options)
+                runs[precision] = timed(measure, case.checkpoint, data, precision=precision, **case.options)
                 speeds[precision].append(baseline / runs[precision][1])
                 cells += [f"{runs[precision][1]:.1f}", f"{speeds[precision][-1]:.1f}"]
             result, seconds = runs["float32"]

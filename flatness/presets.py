@@ -61,7 +61,7 @@ class Protocol:
 
 PRESETS: dict[Preset, Effort | Protocol] = {
     "fast": Effort(tolerance=1.5e-3, longest=20),
-    "thorough": Effort(tolerance=1e-4, longest=60, rivals=9, sweeps=8, ascents=3),
+    "thorough": Effort(tolerance=4e-5, longest=60, rivals=9, sweeps=8, ascents=3),
     "paper": Protocol(),
 }
 

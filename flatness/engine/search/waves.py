@@ -50,6 +50,8 @@ class Waves:
             self._sample(GROWTH * self._longest)
         points.is_rugged |= self._gain_since(before) > RUGGED * self._tolerance
         self._overturn(LONG if points.is_rugged else SHORT // 2)
+        if self._longest > LONG:
+            self._overturn(GROWTH * self._longest)
 
     def explore(self) -> float:
         """Find each example's most dangerous class, by single steps. Returns the share of the loss that choosing added.

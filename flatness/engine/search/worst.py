@@ -17,10 +17,10 @@ from torch import Tensor
 from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.points import Points, share_added
-from flatness.engine.search.waves import Waves
+from flatness.engine.search.waves import LONG, Waves
 from flatness.presets import Effort
 
-FEWEST_SWEEPS, MOST_SWEEPS = 4, 9  # of one joint ascent
+FEWEST_SWEEPS, MOST_SWEEPS = 4, 9  # of one joint ascent. With longer runs there are as many times more.
 CLASS_ROUNDS = 2  # in a turn: ν favours some classes, examples turn to those, and ν favours them more
 MOST_TURNS, MOST_TARGETS = 6, 10
 WORTH_A_TURN = 330  # tolerances, as a share of the flatness, that the last turn must have added
@@ -56,7 +56,7 @@ def ascended(reference: Points, ball: WeightBall, number: int) -> Tensor:
 def _turns(reference: Points, ball: WeightBall, effort: Effort, target: int | None) -> Iterator[Worst]:
     ascent, before = _ascent(reference, ball), None
     # The more that a short run gave the reference, the more slowly the steps of the joint ascent must shrink.
-    sweeps = min(max(round(130 * reference.climbing), FEWEST_SWEEPS), MOST_SWEEPS)
+    sweeps = min(max(round(130 * reference.climbing), FEWEST_SWEEPS), MOST_SWEEPS) * effort.longest // LONG
     explores = target is not None or reference.is_rugged
 
     def search(*purpose: object) -> Waves:
