@@ -104,29 +104,15 @@ def pass_operations_per_second(case: Case) -> float:
 
 
 def speed(folder: Path) -> None:
-    heading(
-        "Model",
-        "Examples",
-        "Protocol, s",
-        "float32, s",
-        "Speed ×",
-        "auto, s",
-        "Speed ×",
-        "Share of peak",
-        "Robust loss ×",
-        "Worst case ×",
-    )
-    for case in (papers_resnet18(64, folder), timms_resnet18(32, folder)):
+    figures = ("Passes", "Share of peak", "Robust loss ×", "Worst case ×")
+    heading("Model", "Examples", "Protocol, s", "float32, s", "Speed ×", *figures)
+    for case in (papers_resnet18(64, folder), timms_resnet18(16, folder)):
         values, baseline = protocol_on(case, None, "cpu", repeats=1)
-        runs = [
-            timed(flatness.measure, case.checkpoint, case.data, precision=p, **case.options)
-            for p in ("float32", "auto")
-        ]
-        timings = [cell for _, seconds in runs for cell in (f"{seconds:.1f}", f"{baseline / seconds:.1f}")]
+        result, seconds = timed(flatness.measure, case.checkpoint, case.data, precision="float32", **case.options)
         share = pass_operations_per_second(case) / peak_operations_per_second()
-        row(
-            [case.name, case.examples, f"{baseline:.0f}", *timings, f"{share:.0%}", *compared(runs[0][0], values)[:3:2]]
-        )
+        timings = (f"{baseline:.0f}", f"{seconds:.0f}", f"{baseline / seconds:.1f}")
+        passes = f"{result.cost.gradient_passes_per_example:.0f}"
+        row([case.name, case.examples, *timings, passes, f"{share:.0%}", *compared(result, values)[:3:2]])
 
 
 def growth(cases: list[Case]) -> None:

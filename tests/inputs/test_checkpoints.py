@@ -59,9 +59,13 @@ def test_a_wrong_export_is_refused_with_its_cause(tmp_path, kind):
         flatness.measure(written(write, tmp_path), TEST_DATA, **QUICK)
 
 
-def test_a_frozen_model_still_has_a_robust_loss(tmp_path, clean_loss):
-    result = flatness.measure(written(REFUSED["frozen"][0], tmp_path), TEST_DATA, **LOSS_ONLY)
-    assert result.robust_loss.value == pytest.approx(clean_loss.robust_loss.value, rel=0.003)
+def test_a_frozen_model_still_has_a_robust_loss(tmp_path, late):
+    """Freezing folds the weights, so they get other noise, and only searches that have converged end alike."""
+    frozen, clean = (
+        flatness.measure(model, TEST_DATA, preset="thorough", **LOSS_ONLY)
+        for model in (written(REFUSED["frozen"][0], tmp_path), late)
+    )
+    assert frozen.robust_loss.value == pytest.approx(clean.robust_loss.value, rel=0.003)
 
 
 @pytest.mark.parametrize(
