@@ -24,7 +24,7 @@ class Source:
     def __init__(
         self, datasets: Datasets, checkpoints: Checkpoints, data: Data, subjects: Subjects, asked: Options
     ) -> None:
-        self._datasets, self._data, self._name = datasets, data, asked.split
+        self._datasets, self._data = datasets, data
         self._checkpoints, self._subjects, self._asked = checkpoints, subjects, asked
         decoding = decoding_in(subjects.options).changed(split=asked.split)
         self.split = None if is_a_name(data) else open_split(data, decoding, asked.normalize)
@@ -42,7 +42,7 @@ class Source:
         if self.split:
             return self.split.contents.shape
         try:
-            return self._datasets.get(str(self._data), split=self._name).shape
+            return self._datasets.get(str(self._data), split=self._asked.split).shape
         except FlatnessError as error:
             if error.status != 404 or (name := dataset_name(str(self._data))) not in BUILT_IN:
                 raise
@@ -57,11 +57,11 @@ class Source:
             self.split = stored.save(self.split.part(*jobs), file := Path(folder, "part"))
             name = f"{re.sub('[^A-Za-z0-9]+', '-', stem).strip('-')[:60] or 'data'}-{file_sha256(file)[:12]}"
             try:
-                return self._datasets.get(name, split=self._name).name
+                return self._datasets.get(name, split=self._asked.split).name
             except FlatnessError as error:
                 if error.status != 404:
                     raise
-            return self._datasets.upload(name, file, split=self._name).name
+            return self._datasets.upload(name, file, split=self._asked.split).name
 
     def looks_of_a_check(self, policy: Policy, *, has_baseline: bool) -> list[ResolvedSettings]:
         if not self.split:

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from flatness.engine.search.ascent import Reached
 from flatness.engine.search.objective import joined, rows_of
 from flatness.engine.search.patches import push_patches
 from flatness.engine.search.points import Points
 from flatness.errors import FlatnessError
 
-QUERIES = 24
+QUERIES = (6, 24)  # of a first try, and of the second that follows unless the first is far from a refusal
 MOST_NON_FINITE = 0.02  # of the images. Each may also spoil the gradient for the weights of its whole batch.
 
 
@@ -30,17 +32,14 @@ def check_gradients(reference: Points, *, keeps_points: bool) -> GradientHealth:
     gradients = joined(starts)[0].flatten(1)
     is_blind = (gradients.nan_to_num(0, 0, 0) == 0).all(1)
     before, loss_before = reference.margins[rows], float(reference.losses[rows].mean())
-    pushed = Reached(
-        *joined(
-            reference.batches(
-                rows, lambda model, rows: push_patches(objective, model, rows, rows_of(reference.points, rows), QUERIES)
-            )
-        )
-    )
+    by_gradients, noise = before - reference.clean_margins[rows], 1e-4 * float(reference.clean_logits.abs().mean())
+    for queries in QUERIES:
+        pushed = _pushed(reference, rows, queries)
+        by_patches = pushed.margins - before
+        if not is_blind.any() and (by_patches > by_gradients / 8 + noise).float().mean() <= 1 / 8:
+            break
     if keeps_points:
         reference.offer(rows, pushed)
-    by_gradients, by_patches = before - reference.clean_margins[rows], pushed.margins - before
-    noise = 1e-4 * float(reference.clean_logits.abs().mean())
     health = GradientHealth(
         zero_gradients=float((gradients == 0).all(1).float().mean()),
         non_finite_gradients=float((~gradients.isfinite()).any(1).float().mean()),
@@ -67,3 +66,12 @@ def check_gradients(reference: Points, *, keeps_points: bool) -> GradientHealth:
             "useful gradient.",
         )
     return health
+
+
+def _pushed(reference: Points, rows: Tensor, queries: int) -> Reached:
+    """In batches of the usual size, as compiling a narrower pass would take longer than all the queries."""
+
+    def work(rows: Tensor) -> Reached:
+        return push_patches(reference.objective, reference.model, rows, rows_of(reference.points, rows), queries)
+
+    return Reached(*joined(reference.objective.batches(work, rows)))
