@@ -6,13 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flatness.client.client import Client
     from flatness.errors import FlatnessError
-    from flatness.library import check, landscape, measure, study
+    from flatness.library.checking import check
+    from flatness.library.measuring import landscape, measure
+    from flatness.library.studying import study
     from flatness.reports.plots.drawing import plot
 
 __version__ = "0.1.0"
 __all__ = ["Client", "FlatnessError", "check", "landscape", "measure", "plot", "study"]
 
-_HOMES = {"Client": "client.client", "FlatnessError": "errors", "plot": "reports.plots.drawing"}
+_HOMES = {
+    "Client": "client.client",
+    "FlatnessError": "errors",
+    "plot": "reports.plots.drawing",
+    "check": "library.checking",
+    "landscape": "library.measuring",
+    "measure": "library.measuring",
+    "study": "library.studying",
+}
 
 
 def __dir__() -> list[str]:
@@ -23,4 +33,4 @@ def __getattr__(name: str) -> Any:
     """Import on first use: torch takes seconds, and a client needs none of it."""
     if name not in __all__:
         raise AttributeError(f"module 'flatness' has no attribute '{name}'")
-    return getattr(import_module(f"flatness.{_HOMES.get(name, 'library')}"), name)
+    return getattr(import_module(f"flatness.{_HOMES[name]}"), name)

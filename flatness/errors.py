@@ -37,6 +37,10 @@ class FlatnessError(Exception):
         """The same error, saying which of several models it concerns."""
         return FlatnessError(self.code, f"{subject} cannot be measured. {self.detail}", self.status)
 
+    def seen_at(self, url: str | None) -> "FlatnessError":
+        """The same error, with a link to the page of the work that it ended."""
+        return FlatnessError(self.code, f"{self.detail} See {url}", self.status) if url else self
+
     @property
     def problem(self) -> ProblemDetails:
         title = self.code.replace("_", " ").capitalize()

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy import stats
+from numpy.typing import ArrayLike
+from scipy import special
 
 from flatness.schema.figures import Estimate
 
@@ -55,7 +55,7 @@ class Mean:
         Losses have a long tail, so a sample tends to understate both the mean and its error. The side towards the
         tail is lengthened by the Cornish-Fisher term for skewness; the other side stays as it is.
         """
-        quantile = float(stats.t.interval(confidence, self.degrees_of_freedom)[1])
+        quantile = t_quantile(confidence, self.degrees_of_freedom)
         lean = self.skewness * (2 * _normal_quantile(confidence) ** 2 + 1) / 6
         return Estimate(
             value=self.value,
@@ -66,43 +66,28 @@ class Mean:
 
 def share(flags: ArrayLike, confidence: float = 0.95) -> Estimate:
     """The share of true `flags`, with Wilson's interval, which holds near 0 and 1 too."""
-    values = np.asarray(flags, dtype=np.bool_)
-    test = stats.binomtest(int(values.sum()), len(values))
-    low, high = test.proportion_ci(confidence, method="wilson")
-    return Estimate(value=test.statistic, low=low, high=high)
+    values, squared = np.asarray(flags, dtype=np.bool_), _normal_quantile(confidence) ** 2
+    value, count = float(values.mean()), len(values)
+    centre = (count * value + squared / 2) / (count + squared)
+    half = (squared * (count * value * (1 - value) + squared / 4)) ** 0.5 / (count + squared)
+    return Estimate(value=value, low=centre - half if value else 0, high=centre + half if value < 1 else 1)
 
 
 def paired_share(ours: ArrayLike, theirs: ArrayLike, confidence: float = 0.95) -> Estimate:
-    """The difference of two shares of the same examples, with the interval of Agresti and Min (2005)."""
-    changes = np.asarray(ours, dtype=np.int8) - np.asarray(theirs, dtype=np.int8)
-    value, count = float(changes.mean()), len(changes) + 2
-    gained, lost = float(np.sum(changes > 0)) + 0.5, float(np.sum(changes < 0)) + 0.5
-    half = _normal_quantile(confidence) * (gained + lost - (gained - lost) ** 2 / count) ** 0.5 / count
-    centre = (gained - lost) / count
-    return Estimate(value=value, low=min(centre - half, value), high=max(centre + half, value))
+    """The difference of two shares of the same examples, with the interval of Agresti and Min (2005).
+
+    Either side may be a mean over several models. Student's quantile keeps the rate for the few examples of a class.
+    """
+    changes = np.subtract(ours, theirs, dtype=np.float64)
+    value, count, total = float(changes.mean()), len(changes) + 2, float(changes.sum())
+    half = t_quantile(confidence, count - 2) * (float(changes @ changes) + 1 - total**2 / count) ** 0.5 / count
+    return Estimate(value=value, low=min(total / count - half, value), high=max(total / count + half, value))
 
 
-def correlation(first: ArrayLike, second: ArrayLike, *, of_ranks: bool = False) -> Estimate | None:
-    """Pearson's or Spearman's, with Fisher's interval. None for under four pairs, or where one side is constant."""
-    pairs = np.array([first, second], dtype=np.float64)
-    if pairs.shape[1] < 4 or not np.ptp(pairs, axis=1).all():
-        return None
-    if of_ranks:
-        return _rank_correlation(pairs)
-    pearson = stats.pearsonr(*pairs)
-    low, high = pearson.confidence_interval()
-    return Estimate(value=pearson.statistic, low=low, high=high)
-
-
-def _rank_correlation(pairs: NDArray[np.float64]) -> Estimate:
-    """SciPy has no interval for it. The variance is that of Fieller, Hartley and Pearson (1957)."""
-    value, count = float(stats.spearmanr(*pairs).statistic), pairs.shape[1]
-    # A perfect order of a few points does not make the interval a point: start from one swap of neighbours.
-    nearest = 1 - 12 / (count**3 - count)
-    centre = np.arctanh(np.clip(value, -nearest, nearest))
-    low, high = np.tanh(stats.norm.interval(0.95, centre, (1.06 / (count - 3)) ** 0.5))
-    return Estimate(value=value, low=min(low, value), high=max(high, value))
+def t_quantile(confidence: float, degrees_of_freedom: float) -> float:
+    """Of a two-sided interval."""
+    return float(special.stdtrit(degrees_of_freedom, (1 + confidence) / 2))
 
 
 def _normal_quantile(confidence: float) -> float:
-    return float(stats.norm.interval(confidence)[1])
+    return float(special.ndtri((1 + confidence) / 2))

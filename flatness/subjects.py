@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flatness.decisions.studies.naming import names_of
 from flatness.errors import FlatnessError
 from flatness.inputs.checkpoints import needs_building
 from flatness.inputs.classes import read_classes
@@ -74,6 +75,15 @@ def name_of(model: Model) -> str:
     if isinstance(model, str | os.PathLike):
         return str(model) if is_on_a_hub(model) else Path(model).name
     return type(model).__name__
+
+
+def names_among(models: Sequence[Model]) -> list[str]:
+    """Their own names, with as much of a file's path as tells it from the others."""
+    names = [*map(name_of, models)]
+    files = [model for model in models if isinstance(model, str | os.PathLike)]
+    if len({*names}) == len(names):
+        return names
+    return names_of(files) if len(files) == len(models) else [f"{name} {n}" for n, name in enumerate(names, 1)]
 
 
 def _brought(models: "Mapping[str, Built]", given: Mapping[str, Any]) -> dict[str, Any]:

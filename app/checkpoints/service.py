@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
 from app.access.tokens import Caller
@@ -46,7 +46,7 @@ class Checkpoints:
     def delete(self, project: str, sha256: str) -> None:
         with self._database.write() as session:
             row = checkpoint_row(session, project, sha256)
-            if not session.scalar(_unneeded().filter_by(id=row.id)):
+            if not _unneeded(session, select(CheckpointRow).filter_by(id=row.id)):
                 raise in_use("A baseline, or a job or check that has not ended, needs this checkpoint.")
             session.delete(row)
         with self._database.write() as session:
@@ -55,7 +55,7 @@ class Checkpoints:
     def clean_up(self, unused_since: datetime, *, dry_run: bool) -> Cleaned:
         """In every project. Results stay."""
         with self._database.write() as session:
-            rows = session.scalars(_unneeded().where(CheckpointRow.used < unused_since)).all()
+            rows = _unneeded(session, select(CheckpointRow).where(CheckpointRow.used < unused_since))
             if dry_run:
                 return Cleaned(checkpoints=len(rows), bytes=sum(row.size for row in rows))
             for row in rows:
@@ -75,18 +75,18 @@ def checkpoint_row(session: Session, project: str, sha256: str) -> CheckpointRow
     return row
 
 
-def _unneeded() -> Select[CheckpointRow]:
-    def refers(table: type[BaselineRow | JobRow | CheckRow], column: object, *more: object) -> ColumnElement[bool]:
-        same = (table.project == CheckpointRow.project, CheckpointRow.sha256 == column, *more)
-        return select(table.id).where(*same).exists()  # type: ignore[arg-type]
-
-    checking = CheckRow.status.in_(UNFINISHED)
-    return select(CheckpointRow).where(
-        ~refers(BaselineRow, BaselineRow.checkpoint),
-        ~refers(JobRow, JobRow.checkpoint, JobRow.status.in_(UNFINISHED)),
-        ~refers(CheckRow, CheckRow.checkpoint, checking),
-        ~refers(CheckRow, CheckRow.baseline_checkpoint, checking),
+def _unneeded(session: Session, which: Select[CheckpointRow]) -> list[CheckpointRow]:
+    checking = select(CheckRow.project).where(CheckRow.status.in_(UNFINISHED))
+    singles = (
+        select(JobRow.project, JobRow.checkpoint).where(JobRow.status.in_(UNFINISHED)),
+        checking.add_columns(CheckRow.checkpoint),
     )
+    lists = select(BaselineRow.project, BaselineRow.runs), checking.add_columns(CheckRow.baseline_runs)
+    needed = {(project, sha256) for each in singles for project, sha256 in session.execute(each)}
+    needed |= {
+        (project, run["checkpoint"]) for each in lists for project, runs in session.execute(each) for run in runs
+    }
+    return [row for row in session.scalars(which) if (row.project, row.sha256) not in needed]
 
 
 def _shown(row: CheckpointRow) -> Checkpoint:

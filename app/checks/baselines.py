@@ -1,5 +1,7 @@
 """Names such as `main` for the checkpoints that checks compare with. Only an explicit request moves one."""
 
+import re
+
 from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
@@ -8,6 +10,8 @@ from app.storage.database import Database
 from app.storage.queries import Paging, of_project, page_of
 from app.storage.tables import BaselineRow
 from flatness.decisions.gate.local import unknown_baseline
+from flatness.decisions.gate.runs import distinct, run_of
+from flatness.schema.checks import Run
 from flatness.schema.service import Baseline, BaselineRequest, Page
 
 
@@ -17,11 +21,14 @@ class Baselines:
 
     def move(self, project: str, name: str, request: BaselineRequest) -> Baseline:
         with self._database.write() as session:
-            checkpoint, row = checkpoint_row(session, project, request.checkpoint), _newest(session, project, name)
-            if row is None or (row.checkpoint, row.labels) != (request.checkpoint, request.labels):
-                session.add(
-                    row := BaselineRow(project=project, name=name, checkpoint_name=checkpoint.name, **dict(request))
-                )
+            runs = distinct(uploaded_run(session, project, each) for each in request.checkpoint)
+            row = _newest(session, project, name)
+            fields = request.after(Baseline.model_validate(row) if row else None) | {
+                "runs": [dict(run) for run in runs]
+            }
+            if row is None or any(getattr(row, field) != value for field, value in fields.items()):
+                first = {"checkpoint": runs[0].checkpoint, "checkpoint_name": runs[0].name}
+                session.add(row := BaselineRow(project=project, name=name, **first, **fields))
         return Baseline.model_validate(row)
 
     def get(self, project: str, name: str) -> Baseline:
@@ -43,6 +50,19 @@ class Baselines:
         with self._database.write() as session:
             baseline_row(session, project, name)
             session.execute(delete(BaselineRow).filter_by(project=project, name=name))
+
+
+def given_as(session: Session, project: str, reference: str | Run) -> Run | Baseline:
+    """What a check's request names as its baseline, or as a part of it."""
+    if isinstance(reference, Run) or re.fullmatch("[0-9a-f]{64}", reference):
+        return uploaded_run(session, project, reference)
+    return Baseline.model_validate(baseline_row(session, project, reference))
+
+
+def uploaded_run(session: Session, project: str, reference: str | Run) -> Run:
+    run = reference if isinstance(reference, Run) else Run(checkpoint=reference)
+    upload = checkpoint_row(session, project, run.checkpoint)
+    return run_of(run.checkpoint, run.name or upload.name)
 
 
 def baseline_row(session: Session, project: str, name: str) -> BaselineRow:

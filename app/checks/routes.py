@@ -5,10 +5,11 @@ from fastapi import APIRouter, Path, Response
 
 from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
-from app.http.parameters import IdempotencyKey, PageQuery, Wait, located
+from app.http.parameters import IdempotencyKey, Links, PageQuery, Wait
 from app.jobs.service import no_result
 from app.services import Served
 from app.storage.queries import Paging
+from flatness.errors import FlatnessError
 from flatness.reports.checks import junit, markdown
 from flatness.schema.service import Baseline, BaselineName, BaselineRequest, Check, CheckRequest, Page
 
@@ -19,20 +20,24 @@ REPORTS = {"md": (markdown, "text/markdown"), "xml": (junit, "application/xml")}
 
 @router.post("/checks", status_code=202)
 def submit_check(
-    request: CheckRequest, caller: Writer, services: Served, response: Response, idempotency_key: IdempotencyKey = None
+    request: CheckRequest, caller: Writer, services: Served, links: Links, idempotency_key: IdempotencyKey = None
 ) -> Check:
     """Compare a checkpoint with a baseline, with limits, or with both."""
-    return located(services.checks.submit(request, caller.project, idempotency_key), "checks", response)
+    return links.located(services.checks.submit(request, caller.project, idempotency_key))
 
 
 @router.get("/checks")
-def list_checks(caller: Reader, paging: PageQuery, services: Served, baseline: str | None = None) -> Page[Check]:
-    return services.checks.list(caller.project, paging, baseline)
+def list_checks(
+    caller: Reader, paging: PageQuery, services: Served, links: Links, baseline: str | None = None
+) -> Page[Check]:
+    return links.listed(services.checks.list(caller.project, paging, baseline))
 
 
 @router.get("/checks/{check_id}")
-async def get_check(check_id: str, caller: Reader, services: Served, wait: Wait = 0) -> Check:
-    return await services.endings.wait(check_id, partial(services.checks.get, caller.project, check_id), wait)
+async def get_check(check_id: str, caller: Reader, services: Served, links: Links, wait: Wait = 0) -> Check:
+    return links.linked(
+        await services.endings.wait(check_id, partial(services.checks.get, caller.project, check_id), wait)
+    )
 
 
 @router.get(
@@ -40,10 +45,12 @@ async def get_check(check_id: str, caller: Reader, services: Served, wait: Wait 
     response_class=Response,
     responses={200: {"content": {kind: {} for _, kind in REPORTS.values()}}},
 )
-def report_check(check_id: str, format: Literal["md", "xml"], caller: Reader, services: Served) -> Response:
+def report_check(
+    check_id: str, format: Literal["md", "xml"], caller: Reader, services: Served, links: Links
+) -> Response:
     """Markdown, or JUnit XML. A check that failed is reported as an error."""
-    check, (write, media_type) = services.checks.get(caller.project, check_id), REPORTS[format]
-    outcome = check.result or check.error
+    check, (write, media_type) = links.linked(services.checks.get(caller.project, check_id)), REPORTS[format]
+    outcome = check.result or (check.error and FlatnessError.from_problem(check.error).seen_at(check.url).problem)
     if outcome is None:
         raise no_result(f"The check is {check.status}")
     return Response(write(outcome, check.labels), media_type=media_type)
@@ -58,8 +65,8 @@ def plot_check(check_id: str, caller: Reader, drawing: DrawingQuery, services: S
 
 
 @router.post("/checks/{check_id}/cancel")
-def cancel_check(check_id: str, caller: Writer, services: Served) -> Check:
-    return services.checks.cancel(caller.project, check_id)
+def cancel_check(check_id: str, caller: Writer, services: Served, links: Links) -> Check:
+    return links.linked(services.checks.cancel(caller.project, check_id))
 
 
 @router.delete("/checks/{check_id}", status_code=204)
@@ -71,7 +78,7 @@ def delete_check(check_id: str, caller: Writer, services: Served) -> None:
 def move_baseline(
     name: Annotated[BaselineName, Path()], request: BaselineRequest, caller: Writer, services: Served
 ) -> Baseline:
-    """Point the name at a checkpoint. Where it pointed before stays in its history."""
+    """Point the name at a checkpoint, or at several runs. Where it pointed before stays in its history."""
     return services.baselines.move(caller.project, name, request)
 
 

@@ -1,30 +1,28 @@
-"""A check is a series of looks. Each is a job per model, so a baseline's stored results serve every later check."""
+"""A check is a series of steps. Each is a job per order, so a baseline's stored results serve every later check."""
 
-import re
 from collections.abc import Sequence
 from itertools import permutations
 from typing import get_args
 
-from sqlalchemy import or_, select
-from sqlalchemy.orm import Session, aliased
+from sqlalchemy import ColumnElement, delete, select
+from sqlalchemy.orm import Session
 
 from app.checkpoints.service import checkpoint_row
-from app.checks.baselines import baseline_row
+from app.checks.baselines import given_as
 from app.datasets.service import Datasets
 from app.jobs.pool import live_workers, served_on
 from app.jobs.queue import Order, Purpose, Queue, checks_of, loosen
 from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
-from app.storage.tables import CheckRow, JobRow
-from flatness.decisions.fingerprint import retake_settings
-from flatness.decisions.gate.comparison import compare, is_decisive
-from flatness.decisions.gate.looks import Look, plan_looks
+from app.storage.tables import CheckJobRow, CheckRow, JobRow, new_id
+from flatness.decisions.gate.runs import baseline_called, sides_of, with_kept_epsilon
+from flatness.decisions.gate.steps import CANDIDATE, Gate, Step
 from flatness.errors import FlatnessError, named
-from flatness.schema.checks import Comparison, Policy
+from flatness.schema.checks import Comparison, Policy, Sides
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.leases import DeviceKind
-from flatness.schema.service import Check, CheckRequest, Page, Status
+from flatness.schema.service import UNFINISHED, Check, CheckRequest, Page, Status
 from flatness.schema.settings import ResolvedSettings, Settings
 
 
@@ -34,42 +32,45 @@ class Checks:
 
     def submit(self, request: CheckRequest, project: str, idempotency_key: str | None) -> Check:
         dataset = self._datasets.for_work(project, request.dataset, request.split)
-        settings = Settings.of(request).resolved(dataset.examples, usual_epsilon(dataset.name))
-        name = None if re.fullmatch("[0-9a-f]{64}", request.baseline or "") else request.baseline
         with self._database.write() as session:
             check, key = repeated(session, CheckRow, project, idempotency_key, request)
             if check is None:
+                given = [given_as(session, project, each) for each in request.baseline]
+                sides = Sides(**sides_of(given))
+                upload = checkpoint_row(session, project, request.checkpoint)
                 check = CheckRow(
                     project=project,
                     checkpoint=request.checkpoint,
-                    checkpoint_name=checkpoint_row(session, project, request.checkpoint).name,
-                    baseline_checkpoint=baseline_row(session, project, name).checkpoint if name else request.baseline,
-                    baseline_name=name,
+                    checkpoint_name=request.checkpoint_name or upload.name,
+                    baseline_checkpoint=next((run.checkpoint for run in sides.baseline_runs), None),
+                    **sides.model_dump(exclude={"checkpoint_name"}),
                     dataset=dataset.name,
                     dataset_sha256=dataset.sha256,
                     available=dataset.examples,
                     device=request.device,
-                    settings=settings.model_dump(),
                     policy=request.policy.model_dump(),
                     labels=request.labels,
                     idempotency_key=key,
+                    id=new_id(),
                 )
-                self._queue.require_modest(_looks(check)[-1].settings)
-                self._take(session, check, _looks(check)[0].number)
+                asked = with_kept_epsilon(Settings.of(request), given)
+                settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
+                self._queue.require_modest(_gate(check).looks(settings)[-1].settings)
+                self._take(session, check, _gate(check).first(settings))
         self.advance()
         return self.get(project, check.id)
 
     def advance(self) -> None:
-        """Judge every look whose jobs have ended. Any server may call this at any time."""
+        """Judge every step whose jobs have ended. Any server may call this at any time."""
         while due := self._due():
             for check in due:
-                self._record(check, self._judged(check))
+                self._record(check.id, *self._judged(check))
 
     def follow(self, session: Session, job: JobRow) -> None:
-        """`job` has started. Its checks that had no kind of device now have that one, for both sides."""
+        """`job` has started. Its checks that had no kind of device now have that one, for all sides."""
         for check in session.scalars(checks_of(job).filter_by(device_kind=None)).all():
             check.device_kind = job.device_kind
-            self._take(session, check, check.look)
+            self._take(session, check, _step(check))
 
     def move_stranded(self) -> None:
         """A check that waits for a kind of worker that has gone starts again, on the kind that is there."""
@@ -85,7 +86,7 @@ class Checks:
                 for job in _jobs(session, check):
                     if job.status == "queued":
                         loosen(session, job)
-                self._take(session, check, min(check.look, 1))
+                self._take(session, check, Step(settings=_step(check).settings, look=min(_step(check).look, 1)))
 
     def get(self, project: str, identifier: str) -> Check:
         with self._database.read() as session:
@@ -111,98 +112,99 @@ class Checks:
             session.delete(check)
 
     def _due(self) -> Sequence[CheckRow]:
-        ours, theirs, lost = aliased(JobRow), aliased(JobRow), ("failed", "cancelled")
-        both = (ours.status == "succeeded") & or_(theirs.id.is_(None), theirs.status == "succeeded")
-        query = select(CheckRow).filter_by(status="running").join(ours, ours.id == CheckRow.candidate_job)
-        query = query.outerjoin(theirs, theirs.id == CheckRow.baseline_job)
-        with self._database.read() as session:
-            return session.scalars(query.where(or_(both, ours.status.in_(lost), theirs.status.in_(lost)))).all()
+        """Those whose jobs have all succeeded, or of which one never will."""
 
-    def _judged(self, check: CheckRow) -> Comparison | ResolvedSettings | FlatnessError:
-        """The verdict on the look, or the settings to take it again with."""
-        with self._database.read() as session:
-            candidate, *baseline = _jobs(session, check)
-            if error := failure_of(candidate):
-                return error
-            if baseline and (error := failure_of(baseline[0])):
-                return error.about("The baseline")
-            try:
-                pair = measurement_of(session, candidate), measurement_of(session, baseline[0]) if baseline else None
-                again = retake_settings(ResolvedSettings.parse(check.settings), *pair)
-                return again or compare(*pair, Policy.parse(check.policy), _look(check, check.look))
-            except (
-                FlatnessError,
-                ValueError,
-                LookupError,
-                TypeError,
-            ) as error:  # one bad result must not stop the rest
-                return named(error)
+        def has_a_job(*statuses: str) -> ColumnElement[bool]:
+            return CheckRow.id.in_(select(CheckJobRow.check_id).join(JobRow).where(JobRow.status.in_(statuses)))
 
-    def _record(self, due: CheckRow, judged: Comparison | ResolvedSettings | FlatnessError) -> None:
-        with self._database.write() as session:
+        with self._database.read() as session:
+            running = select(CheckRow).filter_by(status="running")
+            return session.scalars(running.where(~has_a_job(*UNFINISHED) | has_a_job("failed", "cancelled"))).all()
+
+    def _judged(self, due: CheckRow) -> tuple[Sequence[str], Comparison | Step | FlatnessError | None]:
+        """The jobs that were judged, and what follows from them. None if the check has moved on meanwhile."""
+        with self._database.read() as session:
             check = session.get(CheckRow, due.id)
-            if check is None or check.status != "running" or _sides(check) != _sides(due):
+            jobs = _jobs(session, check) if check else []
+            return [job.id for job in jobs], _outcome(session, check, jobs) if check and jobs else None
+
+    def _record(self, identifier: str, jobs: Sequence[str], judged: Comparison | Step | FlatnessError | None) -> None:
+        with self._database.write() as session:
+            check = session.get(CheckRow, identifier)
+            if check is None or judged is None or [job.id for job in _jobs(session, check)] != jobs:
                 return  # another thread or server was quicker
             if isinstance(judged, FlatnessError):
                 check.error = judged.problem.model_dump()
                 self._end(session, check, "failed")
-            elif isinstance(judged, ResolvedSettings):
-                check.settings = judged.model_dump()
-                self._take(session, check, check.look)
-            elif not is_decisive(judged) and check.look < _looks(check)[-1].number:
-                self._take(session, check, check.look + 1)
+            elif isinstance(judged, Step):
+                self._take(session, check, judged)
             else:
                 check.result = judged.model_dump()
                 self._end(session, check, "succeeded")
 
-    def _take(self, session: Session, check: CheckRow, look: int) -> None:
-        """Put the jobs of `look`, on one kind of device, in place of the check's present ones."""
-        settings, before = _look(check, look).settings, _jobs(session, check)
+    def _take(self, session: Session, check: CheckRow, step: Step) -> None:
+        """Put the jobs of `step`, on one kind of device, in place of the check's present ones."""
+        before, orders = _jobs(session, check), _gate(check).orders(step)
+        checkpoints = [check.checkpoint, *(run["checkpoint"] for run in check.baseline_runs)]
 
-        def job_for(checkpoint: str) -> str:
-            order = Order(check.project, checkpoint, check.dataset, check.dataset_sha256, settings, check.device)
-            return self._queue.enqueue(session, order, Purpose.CHECK, check.device_kind, was_admitted=bool(before)).id
+        def job_for(side: int, settings: ResolvedSettings) -> JobRow:
+            order = Order(check.project, checkpoints[side], check.dataset, check.dataset_sha256, settings, check.device)
+            return self._queue.enqueue(session, order, Purpose.CHECK, check.device_kind, was_admitted=bool(before))
 
-        check.look, check.candidate_job = look, job_for(check.checkpoint)
-        check.baseline_job = check.baseline_checkpoint and job_for(check.baseline_checkpoint)
+        jobs = [job_for(*order) for order in orders]
+        check.step, check.candidate_job = step.model_dump(), jobs[0].id
+        check.baseline_job = next((job.id for job, order in zip(jobs, orders, strict=True) if order.side), None)
         session.add(check)
+        self._link(session, check, jobs)
+        # A job that is stored or under way decides the kind. The baseline's goes first, as it serves many checks.
+        if check.device_kind is None and (kinds := [job.device_kind for job in jobs if job.device_kind]):
+            check.device_kind = kinds[-1]
+            self._take(session, check, step)
+
+    def _link(self, session: Session, check: CheckRow, jobs: Sequence[JobRow]) -> None:
+        before = _jobs(session, check)
+        session.execute(delete(CheckJobRow).filter_by(check_id=check.id))
+        session.add_all(CheckJobRow(check_id=check.id, place=place, job=job.id) for place, job in enumerate(jobs))
         for job in before:
             self._queue.release(session, job)
-        # A job that is stored or under way decides the kind. The baseline's goes first, as it serves many checks.
-        if check.device_kind is None and (kinds := [j.device_kind for j in _jobs(session, check) if j.device_kind]):
-            check.device_kind = kinds[-1]
-            self._take(session, check, look)
 
     def _end(self, session: Session, check: CheckRow, status: Status) -> None:
         check.status = status
-        for job in _jobs(session, check):
-            self._queue.release(session, job)
+        self._link(session, check, ())
         self._queue.announce(session, check.id)
 
 
-def _looks(check: CheckRow) -> list[Look]:
-    settings, policy = ResolvedSettings.parse(check.settings), Policy.parse(check.policy)
-    return plan_looks(settings, check.available, policy, has_baseline=check.baseline_checkpoint is not None)
+def _gate(check: CheckRow) -> Gate:
+    return Gate(Policy.parse(check.policy), check.available, len(check.baseline_runs))
 
 
-def _look(check: CheckRow, number: int) -> Look:
-    return {look.number: look for look in _looks(check)}[number]
+def _step(check: CheckRow) -> Step:
+    return Step.parse(check.step)
 
 
-def _sides(check: CheckRow) -> list[str]:
-    return [job for job in (check.candidate_job, check.baseline_job) if job]
+def _jobs(session: Session, check: CheckRow) -> Sequence[JobRow]:
+    linked = select(JobRow).join(CheckJobRow).where(CheckJobRow.check_id == check.id)
+    return session.scalars(linked.order_by(CheckJobRow.place)).all()
 
 
-def _jobs(session: Session, check: CheckRow) -> list[JobRow]:
-    return [session.get_one(JobRow, job) for job in _sides(check)]
+def _outcome(session: Session, check: CheckRow, jobs: Sequence[JobRow]) -> Comparison | Step | FlatnessError | None:
+    try:
+        gate, step, runs = _gate(check), _step(check), Sides.model_validate(check, from_attributes=True).baseline_runs
+        for job, (side, _) in zip(jobs, gate.orders(step), strict=True):
+            if error := failure_of(job):
+                return error if side == CANDIDATE else error.about(baseline_called(runs, side - 1))
+        if any(job.status in UNFINISHED for job in jobs):
+            return None
+        return gate.after(step, [measurement_of(session, job) for job in jobs])
+    except (FlatnessError, ValueError, LookupError, TypeError) as error:  # one bad result must not stop the rest
+        return named(error)
 
 
 def _stranded(session: Session) -> dict[CheckRow, DeviceKind]:
     """Checks with a queued job that only workers of the other kind could run, and that kind."""
     workers = live_workers(session)
     waiting = select(CheckRow).filter_by(status="running", device="any")
-    waiting = waiting.join(JobRow, JobRow.id.in_([CheckRow.candidate_job, CheckRow.baseline_job]))
-    waiting = waiting.where(JobRow.status == "queued")
+    waiting = waiting.join(CheckJobRow).join(JobRow).where(JobRow.status == "queued")
     return {
         check: other
         for kind, other in permutations(get_args(DeviceKind))
@@ -213,11 +215,14 @@ def _stranded(session: Session) -> dict[CheckRow, DeviceKind]:
 
 
 def _shown(session: Session, check: CheckRow) -> Check:
-    shown = Check.model_validate(check)
+    stored = {name: getattr(check, name) for name in Check.model_fields if hasattr(check, name)}
+    shown = Check(**stored, look=check.step["look"])
+    if shown.result:
+        shown.result = shown.result.model_copy(update={name: getattr(shown, name) for name in Sides.model_fields})
     if check.status == "running":
-        jobs = _jobs(session, check)
+        gate, step, jobs = _gate(check), _step(check), _jobs(session, check)
         progress = joint_progress([(job.status, job.progress) for job in jobs])
-        shown.progress = progress.as_part(_look(check, check.look).name, 0, 1)
-        if check.look == _looks(check)[0].number and all(job.status != "running" for job in jobs):
+        shown.progress = progress.as_part(gate.name_of(step), 0, 1)
+        if step == gate.first(step.settings) and all(job.status != "running" for job in jobs):
             shown.status = "queued"
     return shown

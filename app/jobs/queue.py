@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self, get_args
 
-from sqlalchemy import Select, event, func, or_, select
+from sqlalchemy import Select, event, func, select
 from sqlalchemy.orm import Session
 
 from app.checkpoints.service import checkpoint_row
 from app.http.waiting import Endings
 from app.jobs.wakeups import Wakeups
 from app.storage.queries import of_project
-from app.storage.tables import CheckRow, JobRow, StudyJobRow, StudyRow, now
+from app.storage.tables import CheckJobRow, CheckRow, JobRow, StudyJobRow, StudyRow, now
 from flatness.decisions.fingerprint import fingerprint
 from flatness.errors import FlatnessError, ProblemDetails
 from flatness.presets import likely_passes
@@ -174,8 +174,7 @@ def loosen(session: Session, job: JobRow) -> None:
 
 def checks_of(job: JobRow) -> Select[CheckRow]:
     """Those that have not ended."""
-    sides = or_(CheckRow.candidate_job == job.id, CheckRow.baseline_job == job.id)
-    return select(CheckRow).where(CheckRow.status == "running", sides)
+    return select(CheckRow).where(CheckRow.id.in_(select(CheckJobRow.check_id).filter_by(job=job.id)))
 
 
 def is_wanted(session: Session, job: JobRow, *, by_any_study: bool = False) -> bool:

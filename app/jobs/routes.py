@@ -5,7 +5,7 @@ from fastapi import APIRouter, Query, Response
 
 from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
-from app.http.parameters import PageQuery, Wait, located
+from app.http.parameters import Links, PageQuery, Wait
 from app.jobs.service import no_result
 from app.services import Served
 from flatness.schema.results import Measurement
@@ -15,27 +15,32 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 
 
 @router.post("/jobs", status_code=202)
-def submit_job(request: JobRequest, caller: Writer, services: Served, response: Response) -> Job:
+def submit_job(request: JobRequest, caller: Writer, services: Served, links: Links) -> Job:
     """Measure a checkpoint. An identical request gets the same job, and so its stored result."""
-    return located(services.jobs.submit(request, caller.project), "jobs", response)
+    return links.located(services.jobs.submit(request, caller.project))
 
 
 @router.post("/landscapes", status_code=202)
-def submit_landscape(request: LandscapeRequest, caller: Writer, services: Served, response: Response) -> Job:
+def submit_landscape(request: LandscapeRequest, caller: Writer, services: Served, links: Links) -> Job:
     """A job whose result is a landscape."""
-    return located(services.jobs.submit(request, caller.project), "jobs", response)
+    return links.located(services.jobs.submit(request, caller.project))
 
 
 @router.get("/jobs")
 def list_jobs(
-    caller: Reader, paging: PageQuery, services: Served, status: Status | None = None, checkpoint: str | None = None
+    caller: Reader,
+    paging: PageQuery,
+    services: Served,
+    links: Links,
+    status: Status | None = None,
+    checkpoint: str | None = None,
 ) -> Page[Job]:
-    return services.jobs.list(caller.project, paging, status, checkpoint)
+    return links.listed(services.jobs.list(caller.project, paging, status, checkpoint))
 
 
 @router.get("/jobs/{job_id}")
-async def get_job(job_id: str, caller: Reader, services: Served, wait: Wait = 0) -> Job:
-    return await services.endings.wait(job_id, partial(services.jobs.get, caller.project, job_id), wait)
+async def get_job(job_id: str, caller: Reader, services: Served, links: Links, wait: Wait = 0) -> Job:
+    return links.linked(await services.endings.wait(job_id, partial(services.jobs.get, caller.project, job_id), wait))
 
 
 @router.get("/jobs/{job_id}/measurement")
@@ -63,9 +68,9 @@ def plot_job(
 
 
 @router.post("/jobs/{job_id}/cancel")
-def cancel_job(job_id: str, caller: Writer, services: Served) -> Job:
+def cancel_job(job_id: str, caller: Writer, services: Served, links: Links) -> Job:
     """A job that has ended stays as it is."""
-    return services.jobs.cancel(caller.project, job_id)
+    return links.linked(services.jobs.cancel(caller.project, job_id))
 
 
 @router.delete("/jobs/{job_id}", status_code=204)

@@ -3,13 +3,14 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import TableClause, column, func, insert, inspect, select
+from sqlalchemy import JSON, MetaData, TableClause, column, func, insert, select
 from sqlalchemy.orm import Session
+from sqlalchemy.types import TypeEngine
 
 from app.storage.database import Database
 from app.storage.files import Files, needed_files, synced
-from app.storage.tables import Row
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256
 from flatness.locations import replacing
@@ -67,14 +68,14 @@ def _copy(source_url: str, source_folder: Path, target_url: str, target_folder: 
 
 
 def _tables_in(session: Session) -> list[TableClause]:
-    """With the columns that this database has, which are fewer if an earlier release wrote it."""
-    found = inspect(session.connection()).get_multi_columns()
-    names = {name: {each["name"] for each in columns} for (_, name), columns in found.items()}
-    return [
-        TableClause(table.name, *(column(each.name, each.type) for each in table.c if each.name in names[table.name]))
-        for table in Row.metadata.sorted_tables
-        if table.name in names
-    ]
+    """As this database has them, since an earlier release may have written it."""
+    found = MetaData()
+    found.reflect(session.connection(), only=lambda name, _: name != "alembic_version")
+
+    def portable(kind: TypeEngine[Any]) -> TypeEngine[Any]:
+        return JSON(none_as_null=True) if isinstance(kind, JSON) else kind.as_generic()
+
+    return [TableClause(each.name, *(column(c.name, portable(c.type)) for c in each.c)) for each in found.sorted_tables]
 
 
 def _copy_file(source: Path, target: Path) -> None:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 import flatness
 from app.access.tokens import Caller
 from flatness.errors import FlatnessError
-from flatness.reports import wording
+from flatness.reports import findings, studies, wording
 from flatness.schema.choices import NORMS
 
 FOLDER = Path(__file__).parent
@@ -25,7 +25,9 @@ _templates = Environment(
 _templates.filters["with_code"] = lambda text: Markup().join(
     Markup("<code>%s</code>") % part if place % 2 else part for place, part in enumerate(text.split("`"))
 )
-_templates.globals.update(wording=wording, norms=NORMS, version=flatness.__version__)
+_templates.globals.update(
+    wording=wording, findings=findings, studies=studies, norms=NORMS, version=flatness.__version__
+)
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **context: object) -> Response:

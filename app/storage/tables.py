@@ -142,9 +142,12 @@ class BaselineRow(Owned):
     __table_args__ = (Index("baselines_by_name", "project", "name", "id"),)
 
     name: Mapped[str]
-    checkpoint: Mapped[str]
+    checkpoint: Mapped[str]  # of its first run
     checkpoint_name: Mapped[str]
+    runs: Mapped[list[Json]] = mapped_column(JSON, server_default="[]")
     labels: Mapped[Json]
+    epsilon: Mapped[float | str | None] = mapped_column(JSON(none_as_null=True))
+    norm: Mapped[str] = mapped_column(server_default="linf")
 
 
 class CheckRow(Owned):
@@ -153,23 +156,34 @@ class CheckRow(Owned):
 
     checkpoint: Mapped[str]
     checkpoint_name: Mapped[str]
-    baseline_checkpoint: Mapped[str | None]
+    baseline_checkpoint: Mapped[str | None]  # of its first run
     baseline_name: Mapped[str | None]
+    baseline_runs: Mapped[list[Json]] = mapped_column(JSON, server_default="[]")
+    baseline_labels: Mapped[Json] = mapped_column(server_default="{}")
     dataset: Mapped[str]
     dataset_sha256: Mapped[str]
     available: Mapped[int]  # examples in the split
     device: Mapped[str]
     device_kind: Mapped[DeviceKind | None]  # of all its jobs, from when the first has one
-    settings: Mapped[Json]
     policy: Mapped[Json]
     labels: Mapped[Json]
     idempotency_key: Mapped[str | None]
     status: Mapped[str] = mapped_column(default="running", index=True)
-    look: Mapped[int]
+    step: Mapped[Json]
     candidate_job: Mapped[str]
-    baseline_job: Mapped[str | None]
+    baseline_job: Mapped[str | None]  # of its first run
     error: Mapped[Json | None]
     result: Mapped[Json | None]
+
+
+class CheckJobRow(Row):
+    """One order of a running check's present step."""
+
+    __tablename__ = "check_jobs"
+
+    check_id: Mapped[str] = mapped_column(ForeignKey("checks.id"), index=True)
+    place: Mapped[int]
+    job: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
 
 
 class StudyRow(Owned):
@@ -183,6 +197,8 @@ class StudyRow(Owned):
     idempotency_key: Mapped[str | None]
     open: Mapped[bool]
     cancelled: Mapped[bool] = mapped_column(default=False)
+    # Entries that have no job: files that were refused at upload, and results that were measured elsewhere.
+    given: Mapped[list[Json]] = mapped_column(JSON, server_default="[]")
 
 
 class StudyJobRow(Row):

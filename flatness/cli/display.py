@@ -30,10 +30,10 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(to_json(value, indent=2) + b"\n")
 
 
-def show(*parts: Table | str) -> None:
+def show(*parts: Table | str | None) -> None:
     """Users' text is never read as markup."""
     console = Console(width=None if sys.stdout.isatty() else 160, highlight=False)
-    for part in parts:
+    for part in filter(None, parts):
         if isinstance(part, str):
             console.print(_text(part), soft_wrap=True)
             continue
@@ -88,6 +88,8 @@ def _text(text: str, style: str = "") -> Text:
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return f"{value.astimezone():%Y-%m-%d %H:%M}"
+    if isinstance(value, list):  # a baseline's runs
+        return ", ".join(f"{run.name} ({run.checkpoint[:12]})" for run in value)
     if isinstance(value, dict):
         return ", ".join(f"{key}={each}" for key, each in value.items())
     return "×".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else str(value)

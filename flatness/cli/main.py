@@ -7,12 +7,12 @@ import typer
 from typer import Exit, Option, Typer
 
 import flatness
-from flatness.cli import measuring, operating, resources
+from flatness.cli import checking, measuring, operating, resources, studying
 from flatness.errors import FlatnessError, exiting_on_errors
 
 cli = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (measuring.measure, measuring.check, measuring.landscape, measuring.study):
+for command in (measuring.measure, checking.check, measuring.landscape, studying.study):
     cli.command(rich_help_panel="Measure")(command)
 for group in resources.GROUPS:
     cli.add_typer(group, rich_help_panel="Stored on a server")
@@ -33,7 +33,7 @@ def _main(version: Annotated[bool, Option("--version", callback=_print_version, 
 
 def _read_variables(command: Any) -> None:
     for parameter in command.params:
-        if parameter.param_type_name == "option" and parameter.name not in ("version", "replace"):
+        if parameter.param_type_name == "option" and parameter.name not in ("version", "replace", "baseline"):
             parameter.show_envvar = False
             parameter.envvar = f"FLATNESS_{parameter.opts[0].lstrip('-').replace('-', '_').upper()}"
     for inner in getattr(command, "commands", {}).values():

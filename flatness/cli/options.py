@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel
-from typer import Option
+from typer import Argument, Option
 
 from flatness.errors import FlatnessError
 from flatness.schema.studies import Labels
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+FORMS = "TorchScript, torch.export or ONNX file, a file of weights, timm:NAME or hf:REPOSITORY."
+Model = Annotated[str, Argument(help=f"A {FORMS}")]
+Models = Annotated[list[str], Argument(help=f"Each a {FORMS}")]
 Server = Annotated[str | None, Option(metavar="URL", help="A flatness server. Default: the one on this machine.")]
 WorkServer = Annotated[str | None, Option(metavar="URL", help="Let this server do the work, and not this process.")]
 Dataset = Annotated[

@@ -1,5 +1,6 @@
 """Commands for what a server stores."""
 
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from flatness.cli.options import (
     ImageShape,
     LabelPairs,
     Limit,
+    Models,
     Server,
     exporting,
     given,
@@ -23,10 +25,10 @@ from flatness.decisions.gate.local import LocalBaselines
 from flatness.decisions.studies.naming import label_value
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
-from flatness.subjects import Subjects, name_of
+from flatness.subjects import Subjects, names_among
 
 BaselineServer = Annotated[str | None, Option(metavar="URL", help="A flatness server. Default: the folder .flatness.")]
-BASELINE_COLUMNS = ("name", "checkpoint_name", "checkpoint", "labels", "created")
+BASELINE_COLUMNS = ("name", "runs", "epsilon", "labels", "created")
 
 
 def _group(name: str, text: str, columns: tuple[str, ...], *verbs: str) -> Typer:
@@ -62,7 +64,9 @@ WORK = ("show", "wait", "cancel", "delete")
 checkpoints = _group("checkpoints", "Uploaded models.", ("id", "name", "size", "created"), "show", "delete")
 datasets = _group("datasets", "Datasets.", ("name", "split", "examples", "classes", "shape", "created"))
 jobs = _group("jobs", "Jobs.", ("id", "kind", "status", "checkpoint_name", "dataset", "created"), *WORK)
-checks = _group("checks", "Checks.", ("id", "status", "checkpoint_name", "baseline_name", "labels", "created"), *WORK)
+checks = _group(
+    "checks", "Checks.", ("id", "status", "verdict", "checkpoint_name", "baseline_name", "labels", "created"), *WORK
+)
 studies = _group("studies", "Studies.", ("id", "name", "status", "checkpoints", "created"), *WORK, "close")
 tokens = _group("tokens", "Access tokens (admin).", ("id", "name", "role", "project", "created", "revoked"), "revoke")
 baselines = Typer(name="baselines", help="Named baselines, on a server or in this folder.", no_args_is_help=True)
@@ -144,19 +148,22 @@ def _baselines(server: str | None) -> Any:
 @with_options_of(Building)
 def set_baseline(
     name: str,
-    model: str,
+    models: Models,
     label: LabelPairs = None,
+    epsilon: Annotated[str | None, Option(help="For the checks that give none, or auto. Later moves keep it.")] = None,
+    norm: Annotated[str, Option(help="That --epsilon is for.")] = "linf",
     shape: ImageShape = None,
     server: BaselineServer = None,
     **options: Any,
 ) -> None:
-    """Point a name at a checkpoint."""
-    labels, exported = labels_of(label), exporting(shape, options)
+    """Point a name at a checkpoint, or at several runs of one recipe."""
+    kept, exported = {"labels": labels_of(label), "epsilon": epsilon, "norm": norm}, exporting(shape, options)
     if server:
-        baseline = _baselines(server).set(name, model, labels, **exported)
+        baseline = _baselines(server).set(name, models, **kept, **exported)
     else:
-        with Subjects([model], options).as_file(model, exported["shape"]) as file:
-            baseline = LocalBaselines().set(name, file, labels, name_of(model))
+        with ExitStack() as stack:
+            files = [stack.enter_context(Subjects([each], options).as_file(each, exported["shape"])) for each in models]
+            baseline = LocalBaselines().set(name, [*zip(files, names_among(models), strict=True)], **kept)
     show_list([baseline], BASELINE_COLUMNS, as_json=False)
 
 

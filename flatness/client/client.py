@@ -1,7 +1,8 @@
 """The library's four functions, done by a server."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -19,6 +20,7 @@ from flatness.client.collections import (
 )
 from flatness.client.connection import Connection
 from flatness.decisions.gate.local import is_baseline_name
+from flatness.decisions.gate.runs import listed, run_of
 from flatness.decisions.studies.naming import names_of
 from flatness.errors import FlatnessError, cancelled, concerning
 from flatness.schema.checks import Comparison, Policy
@@ -26,10 +28,10 @@ from flatness.schema.datasets import Data, settings_in
 from flatness.schema.keywords import LandscapeKeywords, MeasureKeywords, showing
 from flatness.schema.models import is_on_a_hub
 from flatness.schema.results import Landscape, OnProgress, Result
-from flatness.schema.service import CheckRequest, Cleaned, JobRequest, LandscapeRequest, StudyRequest, Worker
-from flatness.schema.settings import MOST_EXAMPLES, LandscapeSettings, Options, Settings
+from flatness.schema.service import CheckRequest, Cleaned, Job, JobRequest, LandscapeRequest, StudyRequest, Work, Worker
+from flatness.schema.settings import MOST_EXAMPLES, LandscapeSettings, Options, ResolvedSettings, Settings
 from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
-from flatness.subjects import Model, Subjects
+from flatness.subjects import Model, Subjects, name_of, names_among
 
 if TYPE_CHECKING:
     from flatness.client.uploading import Source
@@ -47,6 +49,7 @@ class Client:
         self.checkpoints, self.datasets, self.jobs = Checkpoints(connection), Datasets(connection), Jobs(connection)
         self.checks, self.baselines = Checks(connection), Baselines(connection)
         self.studies, self.tokens = Studies(connection), Tokens(connection)
+        self.on_submitted: Callable[[Work], None] = lambda work: None  # hears of work before it is waited for
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +68,7 @@ class Client:
         **options: Unpack[MeasureKeywords],
     ) -> Result:
         request = JobRequest.parse(self._job(Settings, model, data, device, options))
-        result: Result = _result(self.jobs, self.jobs.submit(request), on_progress)
+        result: Result = self._result(self.jobs, self.jobs.submit(request), on_progress)
         return result
 
     @showing(LandscapeSettings)
@@ -79,7 +82,7 @@ class Client:
         **options: Unpack[LandscapeKeywords],
     ) -> Landscape:
         request = LandscapeRequest.parse(self._job(LandscapeSettings, model, data, device, options))
-        result: Landscape = _result(self.jobs, self.jobs.submit(request), on_progress)
+        result: Landscape = self._result(self.jobs, self.jobs.submit(request), on_progress)
         return result
 
     @showing(Settings)
@@ -88,24 +91,26 @@ class Client:
         model: Model,
         data: Data,
         *,
-        baseline: Model | None = None,
+        baseline: Model | Sequence[Model] | None = None,
         policy: Policy | Mapping[str, Any] | None = None,
         labels: Labels | None = None,
         device: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Unpack[MeasureKeywords],
     ) -> Comparison:
-        policy, subjects = Policy.parse(policy or {}), Subjects([model, baseline], options)
+        """`baseline` may be a list of runs of one recipe."""
+        names = [each for each in listed(baseline) if is_baseline_name(each)]
+        unnamed = [each for each in listed(baseline) if not is_baseline_name(each)]
+        policy, subjects = Policy.parse(policy or {}), Subjects([model, *unnamed], options)
         asked = settings_in(Settings, subjects.options)
         source = self._source(data, subjects, asked)
-        fields = _fields(asked, device) | {"policy": policy, "labels": labels or {}}
-        fields["dataset"] = source.sent(*source.looks_of_a_check(policy, has_baseline=baseline is not None))
-        fields["checkpoint"] = source.checkpoint_of(model)
-        if baseline is not None and not is_baseline_name(baseline):
-            with concerning("The baseline"):
-                baseline = source.checkpoint_of(baseline)
-        request = CheckRequest.parse(fields | {"baseline": baseline})
-        result: Comparison = _result(self.checks, self.checks.submit(request), on_progress)
+        dataset = source.sent(partial(_looks, asked, policy, bool(names or unnamed)))
+        candidate = run_of(source.checkpoint_of(model), name_of(model))
+        with concerning("The baseline"):
+            runs = [*map(run_of, map(source.checkpoint_of, unnamed), names_among(unnamed))]
+        fields = _fields(asked, device) | {"checkpoint": candidate.checkpoint, "checkpoint_name": candidate.name}
+        fields |= {"dataset": dataset, "baseline": [*names, *runs], "policy": policy, "labels": labels or {}}
+        result: Comparison = self._result(self.checks, self.checks.submit(CheckRequest.parse(fields)), on_progress)
         return result
 
     @showing(Settings)
@@ -128,11 +133,10 @@ class Client:
         subjects = Subjects(models.values(), options)
         asked = settings_in(Settings, subjects.options)
         test = self._source(data, subjects, asked)
-        parts = test.parts_of_a_study()
-        fields, entries, refused = _fields(asked, device) | {"dataset": test.sent(*parts.values())}, [], []
+        fields, entries, refused = _fields(asked, device) | {"dataset": test.sent(partial(_parts, asked))}, [], []
         if train_data is not None:
             train = self._source(train_data, subjects, asked.changed(split="train"))
-            fields["train_dataset"] = train.sent(parts.get("test") or asked.resolved(MOST_EXAMPLES))
+            fields["train_dataset"] = train.sent(lambda _: _parts(asked, MOST_EXAMPLES)[:1])
         for name, model in models.items():
             entry = {"name": name, "labels": (labels or {}).get(name, {})}
             try:
@@ -144,7 +148,7 @@ class Client:
         if not entries:
             return StudyResult(checkpoints=refused)
         request = StudyRequest.parse(fields | {"name": title, "checkpoints": entries})
-        result: StudyResult = _result(self.studies, self.studies.submit(request), on_progress)
+        result: StudyResult = self._result(self.studies, self.studies.submit(request), on_progress)
         return result.model_copy(update={"checkpoints": [*result.checkpoints, *refused]})
 
     def workers(self) -> list[Worker]:
@@ -153,6 +157,15 @@ class Client:
     def clean_up(self, older_than_days: float, *, dry_run: bool = False) -> Cleaned:
         request = {"older_than_days": older_than_days, "dry_run": dry_run}
         return Cleaned.model_validate(self.connection.request("POST", "/v1/cleanup", json=request).json())
+
+    def _result(self, works: Works[AnyWork], work: AnyWork, on_progress: OnProgress | None) -> Any:
+        self.on_submitted(work)
+        ended: Any = works.wait(work.id, on_progress)
+        if ended.error:
+            raise FlatnessError.from_problem(ended.error).seen_at(None if isinstance(work, Job) else work.url)
+        if ended.status == "cancelled":
+            raise cancelled(work.id)
+        return ended.result
 
     def _source(self, data: Data, subjects: Subjects, asked: Options) -> "Source":
         from flatness.client.uploading import Source  # it brings NumPy, which most commands do without
@@ -171,7 +184,7 @@ class Client:
         subjects = Subjects([model], options)
         asked: Any = settings_in(kind, subjects.options)
         source = self._source(data, subjects, asked)
-        dataset = source.sent(*[asked.resolved(len(source.split))] if source.split else ())
+        dataset = source.sent(lambda size: [asked.resolved(size)])
         return _fields(asked, device) | {
             "dataset": dataset,
             "checkpoint": source.checkpoint_of(model),
@@ -183,10 +196,16 @@ def _fields(settings: Options, device: str | None) -> dict[str, Any]:
     return dict(settings, device={"cpu": "any", "cuda": "gpu"}.get(device.split(":")[0], device))
 
 
-def _result(works: Works[AnyWork], work: AnyWork, on_progress: OnProgress | None) -> Any:
-    ended: Any = works.wait(work.id, on_progress)
-    if ended.error:
-        raise FlatnessError.from_problem(ended.error)
-    if ended.status == "cancelled":
-        raise cancelled(work.id)
-    return ended.result
+# Planning brings NumPy, which most commands do without.
+
+
+def _looks(asked: Settings, policy: Policy, has_baseline: bool, size: int) -> list[ResolvedSettings]:
+    from flatness.decisions.gate.looks import plan_looks
+
+    return [look.settings for look in plan_looks(asked.resolved(size), size, policy, has_baseline=has_baseline)]
+
+
+def _parts(asked: Settings, size: int) -> list[ResolvedSettings]:
+    from flatness.decisions.studies.parts import plan_parts
+
+    return [*plan_parts(asked, size, None, None).values()]

@@ -3,7 +3,7 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
@@ -11,6 +11,7 @@ from urllib.parse import quote
 from pydantic import BaseModel
 
 from flatness.client.connection import Connection
+from flatness.decisions.gate.runs import listed, run_of
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256, first_bytes
 from flatness.schema.datasets import Data, Decoding
@@ -27,6 +28,7 @@ from flatness.schema.service import (
     DatasetUpload,
     Job,
     JobRequest,
+    Kept,
     LandscapeRequest,
     NewToken,
     Study,
@@ -37,7 +39,7 @@ from flatness.schema.service import (
     Work,
 )
 from flatness.schema.studies import Labels
-from flatness.subjects import Model, Shape, Subjects, name_of
+from flatness.subjects import Model, Shape, Subjects, name_of, names_among
 
 Item = TypeVar("Item", bound=BaseModel)
 AnyWork = TypeVar("AnyWork", bound=Work)
@@ -180,10 +182,22 @@ class Studies(Works[Study]):
 class Baselines(Collection[Baseline]):
     kind, path = Baseline, "/v1/baselines"
 
-    def set(self, name: str, file: Model, labels: Labels | None = None, **exporting: Any) -> Baseline:
-        checkpoint = Checkpoints(self._connection).upload(file, **exporting)
-        move = BaselineMove.parse({"name": name, "checkpoint": checkpoint.id, "labels": labels or {}})
-        return self._call("PUT", self._at(name), BaselineRequest.of(move))
+    def set(
+        self,
+        name: str,
+        file: Model | Sequence[Model],
+        labels: Labels | None = None,
+        *,
+        epsilon: float | str | None = None,
+        norm: str = "linf",
+        **exporting: Any,
+    ) -> Baseline:
+        """Several files are runs of one recipe. `exporting` is as for `checkpoints.upload`."""
+        move = BaselineMove.parse({"name": name, "labels": labels or {}, "epsilon": epsilon, "norm": norm})
+        files = listed(file)
+        uploads = (Checkpoints(self._connection).upload(each, **exporting).id for each in files)
+        runs = [*map(run_of, uploads, names_among(files))]
+        return self._call("PUT", self._at(name), BaselineRequest.parse(dict(Kept.of(move), checkpoint=runs)))
 
     def history(self, name: str) -> Iterator[Baseline]:
         return self._pages(self._at(name, "/history"), {})

@@ -3,18 +3,16 @@
 import os
 import re
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from flatness.client.collections import Checkpoints, Datasets
-from flatness.decisions.gate.looks import plan_looks
-from flatness.decisions.studies.parts import Part, plan_parts
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256
 from flatness.inputs.datasets import stored
 from flatness.inputs.datasets.sources import is_a_name, open_split
-from flatness.schema.checks import Policy
 from flatness.schema.datasets import BUILT_IN, Data, dataset_name, decoding_in
-from flatness.schema.settings import Options, ResolvedOptions, ResolvedSettings, Settings
+from flatness.schema.settings import Options, ResolvedOptions
 from flatness.subjects import Model, Shape, Subjects, name_of
 
 
@@ -48,13 +46,13 @@ class Source:
                 raise
             return BUILT_IN[name].shape
 
-    def sent(self, *jobs: ResolvedOptions) -> str:
-        """The name under which the server has what `jobs` need. The same examples are sent only once."""
+    def sent(self, jobs: Callable[[int], Sequence[ResolvedOptions]]) -> str:
+        """The name under which the server has what the `jobs` for a split of some size need. It is sent only once."""
         if self.split is None:
             return str(self._data)
         stem = Path(self._data).absolute().stem if isinstance(self._data, str | os.PathLike) else ""
         with tempfile.TemporaryDirectory() as folder:
-            self.split = stored.save(self.split.part(*jobs), file := Path(folder, "part"))
+            self.split = stored.save(self.split.part(*jobs(len(self.split))), file := Path(folder, "part"))
             name = f"{re.sub('[^A-Za-z0-9]+', '-', stem).strip('-')[:60] or 'data'}-{file_sha256(file)[:12]}"
             try:
                 return self._datasets.get(name, split=self._asked.split).name
@@ -62,15 +60,6 @@ class Source:
                 if error.status != 404:
                     raise
             return self._datasets.upload(name, file, split=self._asked.split).name
-
-    def looks_of_a_check(self, policy: Policy, *, has_baseline: bool) -> list[ResolvedSettings]:
-        if not self.split:
-            return []
-        first = Settings.of(self._asked).resolved(len(self.split))
-        return [look.settings for look in plan_looks(first, len(self.split), policy, has_baseline=has_baseline)]
-
-    def parts_of_a_study(self) -> dict[Part, ResolvedSettings]:
-        return plan_parts(Settings.of(self._asked), len(self.split), None, None) if self.split else {}
 
     def checkpoint_of(self, model: Model) -> str:
         """Its id on the server. One that has to be built is exported for these images."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 from flatness.revision import engine_revision
 from flatness.schema.leases import DeviceKind, kind_of
@@ -15,15 +16,15 @@ def fingerprint(model_sha256: str, data_sha256: str, settings: ResolvedOptions, 
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def differences(candidate: Result, baseline: Result) -> list[str]:
-    """What, besides the model, two results do not share."""
-    ours, theirs = _conditions(candidate), _conditions(baseline)
-    return [name for name in ours if ours[name] != theirs[name]]
+def differences(results: Sequence[Result]) -> list[str]:
+    """What, besides the model, the results do not all share."""
+    first, *others = map(_conditions, results)
+    return [name for name in first if any(first[name] != other[name] for other in others)]
 
 
-def retake_settings(settings: ResolvedSettings, candidate: Result, baseline: Result | None) -> ResolvedSettings | None:
-    """If measuring both again would make them a pair: a check's `settings` from here on."""
-    differing = differences(candidate, baseline) if baseline else []
+def retake_settings(settings: ResolvedSettings, results: Sequence[Result]) -> ResolvedSettings | None:
+    """If measuring all again would make them comparable: a check's `settings` from here on."""
+    differing = differences(results)
     if "the engine's revision" in differing or "the kind of device" in differing:
         return settings
     # The engine chooses bfloat16 by model and processor, but every one of them can run float32.

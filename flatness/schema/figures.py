@@ -75,6 +75,17 @@ class LossSplit(Figures):
     wrong: Estimate | None
 
 
+class ClassFigures(Figures):
+    """Of the sample's examples of one class. Its recall is 1 less its `clean_error`."""
+
+    label: int
+    name: str | None = None
+    examples: int
+    clean_error: Estimate
+    robust_error: Estimate
+    robust_loss: Estimate | None = Field(description="None for a single example.")
+
+
 class Hessian(Figures):
     """Of the clean loss. Unlike flatness, it changes when the weights are rescaled."""
 
@@ -96,17 +107,35 @@ class Figure:
     title: str
     kind: Literal["loss", "error", "flatness"]
     meaning: str
-    tolerance: float | str | None = None  # a check's default. Without one, checks pass the figure over.
+    # A check's `auto` tolerance: what retraining may add, from the baseline's figures. Checks skip it without one.
+    tolerance: Callable[[Mapping[str, float]], float] | None = None
     has_draws: bool = False  # of ν, which the examples of a `draw_group` share
+    depends_on_size: bool = False  # of the sample, so that a larger one gives another quantity
 
 
 class Measures(Figures):
     """What was not asked for is None. Each such field is a measure, with a module of its name in engine/measures."""
 
     clean_loss: Annotated[Estimate, Figure("Clean loss", "loss", "The loss on the images as they are")]
-    clean_error: Annotated[Estimate, Figure("Clean error", "error", "Share misclassified as they are", 0.03)]
-    robust_loss: Annotated[Searched, Figure("Robust loss", "loss", "The loss under the strongest attack found", "5%")]
-    robust_error: Annotated[Estimate, Figure("Robust error", "error", "Share that some attack made wrong", 0.03)]
+    clean_error: Annotated[Estimate, Figure("Clean error", "error", "Share misclassified as they are", lambda _: 0.04)]
+    robust_loss: Annotated[
+        Searched,
+        Figure(
+            "Robust loss",
+            "loss",
+            "The loss under the strongest attack found",
+            lambda of: max(0.05 * of["robust_loss"], 0.35 * (of["robust_loss"] - of["clean_loss"])),
+        ),
+    ]
+    robust_error: Annotated[
+        Estimate,
+        Figure(
+            "Robust error",
+            "error",
+            "Share that some attack made wrong",
+            lambda of: max(0.04, 0.25 * (of["robust_error"] - of["clean_error"])),
+        ),
+    ]
     robust_loss_split: LossSplit
     average_flatness: Annotated[
         AverageFlatness | None,
@@ -114,13 +143,19 @@ class Measures(Figures):
             "Average-case flatness",
             "flatness",
             "Rise in robust loss under random weight changes; lower is flatter",
-            "20%",
+            lambda of: 0.3 * (of["robust_loss"] + of["average_flatness"]),
             has_draws=True,
         ),
     ] = None
     worst_flatness: Annotated[
         Flatness | None,
-        Figure("Worst-case flatness", "flatness", "Rise in robust loss under the worst weight change", "20%"),
+        Figure(
+            "Worst-case flatness",
+            "flatness",
+            "Rise in robust loss under the worst weight change",
+            lambda of: 1.5 * of["worst_flatness"],
+            depends_on_size=True,
+        ),
     ] = None
     clean_flatness: CleanFlatness | None = None
     layer_flatness: list[LayerFlatness] | None = None

@@ -26,11 +26,13 @@ class SharedKeywords(TypedDict, total=False):
     held_out: bool
     norm: str
     epsilon: Number | None
+    auto_epsilon: bool
     loss: str
     scaling: str
     seed: int
     normalize: Normalization | Mapping[str, Numbers] | tuple[Any, Any] | str | None
     output: str | int | None
+    temperature: float
     allow_chance: bool
     precision: str
     classes: Sequence[str] | str | os.PathLike[str] | None

@@ -3,12 +3,23 @@
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
-from flatness.schema.figures import FIGURES, AverageFlatness, CurvePoint, Figures, Flatness, Measures, with_fields
+from flatness.schema.figures import (
+    FIGURES,
+    AverageFlatness,
+    ClassFigures,
+    CurvePoint,
+    Figures,
+    Flatness,
+    Measures,
+    with_fields,
+)
 from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
 
 Gain = Literal["onednn", "interpreter", "cuda_graphs", "stacking"]
+
+FEWEST_SURVIVORS = 0.05  # of the examples that are right when clean. A result with no more is saturated.
 
 
 class Evidence(Figures):
@@ -20,6 +31,7 @@ class Evidence(Figures):
     gradient_free_loss: float = Field(description="What a search without gradients found on the probed examples.")
     gradient_loss: float = Field(description="What the gradient search found on the same examples.")
     adjustments: list[str] = Field(description="What had to be undone to measure the model, such as a final softmax.")
+    logit_gap: float | None = Field(None, description="The mean lead of the predicted class over the next, when clean.")
     perturbed_layers: list[str]
     fixed_layers: list[str] = Field(description="Parameters that ν leaves alone: normalisation, and unused ones.")
 
@@ -48,10 +60,19 @@ class Result(Measures):
     robustness_curve: list[CurvePoint] | None = None
     average_sweep: list[AverageFlatness] | None = None
     worst_sweep: list[Flatness] | None = None
+    per_class: list[ClassFigures] = Field([], repr=False)
+    usable_epsilon: float | None = Field(None, description="Where it is `saturated`: an ε at which it is not.")
     evidence: Evidence
     settings: ResolvedSettings
     provenance: Provenance
     cost: Cost
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def saturated(self) -> bool:
+        """The attack broke nearly every example, so losses and flatness show only how large the logits are."""
+        right = 1 - self.clean_error.value
+        return right > 0 and 1 - self.robust_error.value <= FEWEST_SURVIVORS * right
 
 
 @with_fields(dict.fromkeys(FIGURES, (list[float] | None, None)))

@@ -1,17 +1,25 @@
 """The HTTP API's requests and resources. docs/api.md lists the endpoints."""
 
 from datetime import datetime
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, computed_field, model_validator
 
 from flatness.errors import ProblemDetails
-from flatness.schema.checks import Comparison, Policy
+from flatness.schema.checks import MOST_RUNS, Comparison, Policy, Run, Sides, Verdict
+from flatness.schema.choices import NORMS
 from flatness.schema.datasets import Contents, Decoding
 from flatness.schema.leases import Sha256, WorkerInfo
 from flatness.schema.requests import Request, explained, one_of
 from flatness.schema.results import Landscape, Progress, Result
-from flatness.schema.settings import LandscapeSettings, ResolvedLandscapeSettings, ResolvedSettings, Settings, SplitName
+from flatness.schema.settings import (
+    LandscapeSettings,
+    Number,
+    ResolvedLandscapeSettings,
+    ResolvedSettings,
+    Settings,
+    SplitName,
+)
 from flatness.schema.studies import Labels, Name, StudyResult
 
 Item = TypeVar("Item")
@@ -94,6 +102,7 @@ class Work(Resource):
     created: datetime
     progress: Progress | None = None
     error: ProblemDetails | None = None
+    url: str | None = Field(None, description="Its page.")
 
     @property
     def is_finished(self) -> bool:
@@ -114,6 +123,15 @@ class Job(Work):
     result: Result | Landscape | None
 
 
+def _several(each: str) -> tuple[object, ...]:
+    """Read one of a baseline's runs, or a list of them."""
+    listed = BeforeValidator(
+        lambda value: [] if value is None else value if isinstance(value, list | tuple) else [value],
+        json_schema_input_type=str | list[str | Run] | None,
+    )
+    return Field(max_length=MOST_RUNS), listed, explained(f"{each}, or a list of up to {MOST_RUNS}")
+
+
 class CheckRequest(Settings, Subject):
     model_config = ConfigDict(
         json_schema_extra={
@@ -123,20 +141,20 @@ class CheckRequest(Settings, Subject):
         }
     )
 
-    baseline: Annotated[Sha256 | BaselineName, explained("an upload's `id` or a baseline's name")] | None = Field(
-        None, description="An upload's `id`, or a baseline's name."
+    checkpoint_name: Name | None = Field(None, description="What to call the candidate. Default: the upload's name.")
+    baseline: Annotated[list[Sha256 | BaselineName | Run], *_several("an upload's `id` or a baseline's name")] = Field(
+        [], description="An upload's `id`, or a baseline's name. A list of them is runs of one recipe."
     )
     policy: Policy = Policy()
     labels: Labels = {}
 
 
-class Check(Work):
-    """`status` says whether the check could be made. Its verdict is in `result`."""
+class Check(Work, Sides):
+    """`status` says whether the check could be made."""
 
     checkpoint: str
     checkpoint_name: str
-    baseline_checkpoint: str | None
-    baseline_name: str | None
+    baseline_checkpoint: str | None = Field(description="That of its first run.")
     dataset: str
     labels: Labels
     look: int = Field(description="The present one, from 1. The early look is 0.")
@@ -144,28 +162,62 @@ class Check(Work):
     baseline_job: str | None
     result: Comparison | None
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.result.verdict if self.result else None
 
-class BaselineRequest(Request):
+
+class Kept(Request):
+    """What a baseline keeps besides its checkpoints. A move that gives no `epsilon` keeps the one before."""
+
+    labels: Labels = {}
+    epsilon: Annotated[Literal["auto"] | Number, explained("a number, a fraction or auto")] | None = Field(
+        None, description="For the checks that give none, or auto."
+    )
+    norm: Annotated[str, one_of(NORMS)] = Field("linf", description="That `epsilon` is for.")
+
+    @model_validator(mode="after")
+    def _is_a_threat(self) -> Self:
+        Settings.model_validate({"norm": self.norm, "epsilon": self.epsilon})
+        return self
+
+    def after(self, before: "Baseline | None") -> dict[str, Any]:
+        """Its fields, in a move from `before`."""
+        threat = before if before and self.epsilon is None else self
+        return {"labels": self.labels, "epsilon": threat.epsilon, "norm": threat.norm}
+
+
+class BaselineRequest(Kept):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"checkpoint": EXAMPLE_ID, "labels": {"commit": "4e1f"}}]}
     )
 
-    checkpoint: Sha256
-    labels: Labels = {}
+    checkpoint: Annotated[list[Sha256 | Run], Field(min_length=1), *_several("an upload's `id`")] = Field(
+        description="An upload's `id`. A list of them is runs of one recipe."
+    )
 
 
-class BaselineMove(BaselineRequest):
+class BaselineMove(Kept):
     name: BaselineName
 
 
 class Baseline(Resource):
-    """Where a name pointed from `created` on."""
+    """Where a name pointed from `created` on. `checkpoint` is that of its first run."""
 
     name: str
     created: datetime
     checkpoint: str
     checkpoint_name: str
+    runs: list[Run] = []
     labels: Labels
+    epsilon: Literal["auto"] | float | None = None
+    norm: str = "linf"
+
+    @model_validator(mode="after")
+    def _has_a_run(self) -> Self:
+        self.runs = self.runs or [Run(checkpoint=self.checkpoint, name=self.checkpoint_name[-200:])]
+        return self
 
 
 class StudyEntry(Request):

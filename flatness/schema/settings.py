@@ -1,5 +1,6 @@
 """What to measure, on which examples, against which attacker."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
@@ -12,6 +13,8 @@ from flatness.schema.requests import Request, one_of
 
 DEFAULT_EXAMPLES, MOST_EXAMPLES = 1000, 100_000
 LONGEST_LIST = 16
+AUTO = "auto"
+TEMPERATURES = (1e-4, 1e4)
 DEFAULT_MEASURES = ("robust_loss", "average_flatness", "worst_flatness")
 
 Preset = Literal["fast", "paper", "thorough"]
@@ -105,7 +108,11 @@ class Options(Request):
     held_out: bool = Field(False, description="Take the examples from the end of the split, not from its start.")
     norm: Annotated[str, one_of(NORMS)] = Field("linf", description=f"Of the attacker: {', '.join(NORMS)}.")
     epsilon: Number | None = Field(
-        None, description="For images in [0, 1]. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2."
+        None,
+        description="For images in [0, 1], or auto. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2.",
+    )
+    auto_epsilon: bool = Field(
+        False, description="Halve `epsilon` until the model withstands it in part. `epsilon` auto sets this."
     )
     loss: Annotated[str, one_of(LOSSES)] = Field("cross_entropy", description=f"One of: {', '.join(LOSSES)}.")
     scaling: Annotated[str, one_of(SCALINGS)] = Field(
@@ -127,6 +134,7 @@ class Options(Request):
     fixed_layers: Annotated[tuple[Name, ...], BeforeValidator(read_list)] = Field(
         (), description="Layers that ν leaves alone: names of parameters or of modules, in which * matches anything."
     )
+    temperature: float = Field(1.0, ge=TEMPERATURES[0], le=TEMPERATURES[1], description="Divide the logits by this.")
     allow_chance: bool = Field(
         False, description="Measure a model that does no better than guessing, or that fits other labels better."
     )
@@ -134,6 +142,13 @@ class Options(Request):
         "auto",
         description="auto, float32 or bfloat16, for the search only. Every reported loss is computed in float32.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_auto(cls, data: object) -> object:
+        if isinstance(data, Mapping) and str(data.get("epsilon")).strip().lower() == AUTO:
+            return {**data, "epsilon": None, "auto_epsilon": True}
+        return data
 
     @model_validator(mode="after")
     def _epsilons_on_the_unit_scale(self) -> Self:
@@ -205,6 +220,10 @@ class Settings(Options):
 
     def _all_epsilons(self) -> tuple[float, ...]:
         return (self.epsilon or 0, *self.epsilons)
+
+    def without_flatness(self, **changes: object) -> Self:
+        """For the errors and losses alone."""
+        return self.changed(measures=["robust_loss"], epsilons=(), average_radii=(), worst_radii=(), **changes)
 
     def resolved(self, available: int, usual_epsilon: float | None = None) -> "ResolvedSettings":
         return ResolvedSettings.parse(self._filled(available, usual_epsilon, DEFAULT_EXAMPLES))

@@ -77,3 +77,4 @@ class StudyResult(Figures):
     )
     correlations: list[Correlation] = []
     by_label: list[LabelGroup] = []
+    url: str | None = Field(None, description="Its page, on a server.")

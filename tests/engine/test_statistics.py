@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from flatness.statistics import Mean, correlation, paired_share, share
+from flatness.decisions.studies.correlations import correlation
+from flatness.statistics import Mean, paired_share, share
 
 
 def coverage(estimates, truth):

@@ -5,23 +5,18 @@ import pytest
 import torch
 
 import flatness
-from flatness import library
 from flatness.decisions import fingerprint
-from flatness.decisions.gate.comparison import compare, is_decisive
+from flatness.decisions.gate.comparison import compare
 from flatness.decisions.gate.local import LocalBaselines
 from flatness.decisions.gate.looks import plan_looks
-from flatness.schema.checks import Policy
+from flatness.decisions.gate.steps import Gate, Step
+from flatness.library import checking
+from flatness.schema.checks import Policy, Tolerances
 from flatness.schema.results import PerExample
 from flatness.schema.settings import ResolvedSettings
 from tests.material import QUICK, TEST_DATA, labelled_by, refused, small_cnn
 
-STRICT = Policy.parse(
-    {
-        "tolerances": dict.fromkeys(
-            ("clean_error", "robust_error", "robust_loss", "average_flatness", "worst_flatness"), 0
-        )
-    }
-)
+STRICT = Policy.parse({"tolerances": dict.fromkeys(Tolerances.model_fields, 0)})
 
 
 @pytest.fixture(scope="module")
@@ -29,10 +24,11 @@ def template(late):
     return flatness.measure(late, TEST_DATA, **QUICK)
 
 
-def simulated(template, look, generator, difficulty, worse_by=0.0):
+def simulated(template, settings, generator, difficulty, classes, worse_by):
     """A model that finds the same examples hard as the others do, with luck of its own on each example and draw."""
-    count, groups = len(difficulty), np.arange(len(difficulty)) // 8
-    margins = difficulty + worse_by + 0.7 * generator.normal(size=count)
+    count = settings.examples
+    groups, labels = np.arange(count) // 8, np.arange(count) % classes
+    margins = difficulty[:count] + np.broadcast_to(worse_by, classes)[labels] + 0.7 * generator.normal(size=count)
     losses = np.logaddexp(0, margins)
     values = {
         "clean_error": margins > 1.5,
@@ -41,28 +37,42 @@ def simulated(template, look, generator, difficulty, worse_by=0.0):
         "average_flatness": generator.lognormal(0, 0.5, groups[-1] + 1)[groups] * generator.exponential(size=count),
         "worst_flatness": losses * generator.exponential(0.1, count),
     }
-    columns = PerExample.model_construct(
-        index=range(count), label=[0] * count, draw_group=groups.tolist(), **{k: v.tolist() for k, v in values.items()}
-    )
+    lists = {name: each.tolist() for name, each in (values | {"label": labels, "draw_group": groups}).items()}
+    columns = PerExample.model_construct(index=range(count), **lists)
     means = {name: getattr(template, name).model_copy(update={"value": each.mean()}) for name, each in values.items()}
-    return template.model_copy(update={"per_example": columns, "settings": look.settings, **means})
+    return template.model_copy(update={"per_example": columns, "settings": settings, **means})
 
 
-def verdicts(template, policy, trials, worse_by=0.0):
-    generator, found = np.random.default_rng(0), Counter()
+def verdicts(template, policy, trials, worse_by=0.0, classes=10, runs=1, spread=0.0):
+    """`spread` is how much the runs of the recipe differ, the candidate included."""
+    generator, found, gate = np.random.default_rng(0), Counter(), Gate(policy, 10_000, runs)
     for _ in range(trials):
-        for look in plan_looks(ResolvedSettings(examples=1000, epsilon=0.1), 10_000, policy, has_baseline=True):
-            difficulty = generator.normal(-1, 2, look.settings.examples)
-            pair = (simulated(template, look, generator, difficulty, by) for by in (worse_by, 0))
-            if is_decisive(comparison := compare(*pair, policy, look)):
-                break
-        found[comparison.verdict] += 1 / trials
-        found["early"] += comparison.ended_early / trials
+        difficulty, luck = generator.normal(-1, 2, 4000), generator.normal(0, spread, 1 + runs)
+        outcome = gate.first(ResolvedSettings(examples=1000, epsilon=0.1))
+        while isinstance(outcome, Step):
+            sides = [
+                simulated(template, settings, generator, difficulty, classes, luck[side] + (0 if side else worse_by))
+                for side, settings in gate.orders(outcome)
+            ]
+            outcome = gate.after(outcome, sides)
+        found[outcome.verdict] += 1 / trials
+        found["early"] += outcome.ended_early / trials
     return found
 
 
-def test_equally_good_models_raise_at_most_one_false_alarm_in_twenty_even_with_no_tolerance(template):
-    assert 0 < verdicts(template, STRICT, 600)["regressed"] <= 0.05
+@pytest.mark.parametrize(("classes", "trials"), [(10, 300), (100, 100)])
+def test_equally_good_models_raise_at_most_one_false_alarm_in_twenty_even_with_no_tolerance(template, classes, trials):
+    assert 0 < verdicts(template, STRICT, trials, classes=classes)["regressed"] <= 0.05
+
+
+def test_one_class_of_many_that_collapses_regresses(template):
+    assert verdicts(template, Policy(), 20, worse_by=np.eye(20)[3] * 3.5, classes=20)["regressed"] > 0.95
+
+
+def test_the_spread_of_several_runs_lets_another_run_pass_and_not_a_worse_recipe(template):
+    assert verdicts(template, Policy(), 40, spread=0.3)["regressed"] > 0.1
+    assert verdicts(template, Policy(), 40, spread=0.3, runs=4)["regressed"] <= 0.05
+    assert verdicts(template, Policy(), 20, spread=0.3, runs=4, worse_by=2.5)["regressed"] > 0.9
 
 
 def test_with_the_default_policy_equally_good_models_mostly_pass_and_a_worse_one_is_caught(template):
@@ -115,22 +125,22 @@ def test_looks_take_more_examples_and_then_more_draws_and_share_the_error_rate()
     assert sum(look.error_rate for look in looks) == pytest.approx(0.05)
 
 
-def test_the_overfitted_checkpoint_regresses_and_its_baseline_is_measured_once(monkeypatch, early, late):
-    options, measure, measured = {"examples": 96, "epsilon": 0.1}, library.measure_split, []
+def test_the_overfitted_checkpoint_regresses_and_each_file_is_measured_once(monkeypatch, early, late):
+    options, measure, measured = {"examples": 96, "epsilon": 0.1}, checking.measure_split, []
     monkeypatch.setattr(
-        library, "measure_split", lambda model, **rest: measured.append(model) or measure(model, **rest)
+        checking, "measure_split", lambda model, **rest: measured.append(model) or measure(model, **rest)
     )
-    LocalBaselines().set("main", early, {})
+    LocalBaselines().set("main", [(early, early.name)])
     first, second = (flatness.check(late, TEST_DATA, baseline=baseline, **options) for baseline in (early, "main"))
     assert (first.verdict, first.looks) == ("regressed", 1)
     assert first.findings == second.findings
-    assert measured == [late, early, late]
+    assert measured == [late, early, late]  # the last with its logits at the baseline's scale
     rises = [each.candidate_loss - each.baseline_loss for each in first.worsened]
     assert rises == sorted(rises, reverse=True)
 
 
 def test_a_look_whose_sides_searched_in_two_precisions_is_taken_again_in_float32(monkeypatch):
-    measure, asked, candidate = library.measure_split, [], small_cnn()
+    measure, asked, candidate = checking.measure_split, [], small_cnn()
 
     def on_a_processor_that_favours_one_model(model, settings, **rest):
         asked.append(settings.precision)
@@ -140,7 +150,7 @@ def test_a_look_whose_sides_searched_in_two_precisions_is_taken_again_in_float32
         )
         return found
 
-    monkeypatch.setattr(library, "measure_split", on_a_processor_that_favours_one_model)
+    monkeypatch.setattr(checking, "measure_split", on_a_processor_that_favours_one_model)
     options = {"examples": 4, "measures": "robust_loss", "allow_chance": True, "normalize": "none"}
     policy = {"looks": 2, "limits": {"robust_error": 0.5}, "confidence": 0.9999}  # too few examples can tell
     found = flatness.check(candidate, labelled_by(candidate), baseline=small_cnn(), policy=policy, **options)
@@ -185,9 +195,9 @@ def test_what_cannot_be_checked_is_an_error_and_never_a_pass(template, late):
     look = plan_looks(template.settings, 16, Policy(), has_baseline=True)[0]
     for other, words in (({"seed": 1}, "seed"), ({"held_out": True}, "the sample")):
         with refused("incomparable_results", words):
-            compare(template, flatness.measure(late, TEST_DATA, **QUICK, **other), Policy(), look)
+            compare(template, [flatness.measure(late, TEST_DATA, **QUICK, **other)], Policy(), look)
     for field, words in (("engine", "revision"), ("device", "kind of device"), ("search_precision", "precision")):
         is_on_gpu = field == "device" and template.provenance.device != "cpu"
         made = template.provenance.model_copy(update={field: "cpu" if is_on_gpu else "cuda:0"})
         with refused("incomparable_results", words):
-            compare(template, template.model_copy(update={"provenance": made}), Policy(), look)
+            compare(template, [template.model_copy(update={"provenance": made})], Policy(), look)

@@ -10,7 +10,7 @@ import flatness
 from flatness.engine.probes.labels import check_labels
 from flatness.inputs.classes import read_classes
 from flatness.inputs.datasets.split import Names
-from flatness.reports import checks, wording
+from flatness.reports import checks, findings
 from tests.inputs.forms import folders, unpacked
 from tests.material import refused
 
@@ -113,6 +113,6 @@ def test_results_and_reports_name_the_file_and_the_class_as_text(tmp_path, early
         classes[picture.adversarial_prediction],
     )
     comparison = flatness.check(late, data, baseline=early, policy={"looks": 1}, **options)
-    file, name, *_ = wording.worsened_table(comparison).rows[0]
+    file, name, *_ = findings.worsened_table(comparison).rows[0]
     assert name == f"<b>{file[0]}"
     assert f"| ` {file.replace('|', chr(92) + '|')} ` | ` ‹b›{file[0]} ` |" in checks.markdown(comparison, {})

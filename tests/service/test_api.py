@@ -106,7 +106,7 @@ def test_a_full_disk_refuses_uploads_and_harms_nothing(late):
         cluster.serve(workers=0, environment={"FLATNESS_DISK_RESERVE_BYTES": str(2**60)})
         assert cluster.http.post("/v1/checkpoints", content=b"PK").json()["code"] == "disk_full"
         assert cluster.http.get("/readyz").json()["code"] == "disk_full"
-        assert cluster.client.jobs.get(job.id) == job
+        assert cluster.client.jobs.get(job.id) == job.model_copy(update={"url": f"{cluster.url}/jobs/{job.id}"})
 
 
 def test_the_migrations_make_the_tables_that_the_code_expects(server):
@@ -192,7 +192,7 @@ def test_a_backup_of_a_running_server_restores_whole(service, tmp_path, late, ki
         with refused("target_not_empty"):
             restore(settings, tmp_path / "backup")
         client = cluster.serve(workers=0).client
-        assert client.jobs.get(job.id) == job
+        assert client.jobs.get(job.id) == job.model_copy(update={"url": f"{cluster.url}/jobs/{job.id}"})
         assert client.jobs.measurement(job.id) == service.client.jobs.measurement(job.id)
         assert client.baselines.get("kept").checkpoint == job.checkpoint
         assert cluster.http.get("/v1/jobs", headers=user.headers).is_success

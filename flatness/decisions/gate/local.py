@@ -1,4 +1,4 @@
-"""What a check without a server keeps: named baselines beside the project, and their measurements in the cache."""
+"""What a check without a server keeps: named baselines beside the project, and measurements in the cache."""
 
 import contextlib
 import os
@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from flatness.decisions.gate.runs import distinct, run_of
 from flatness.errors import FlatnessError, nearest
 from flatness.inputs.archives import file_sha256
 from flatness.inputs.checkpoints import checkpoint_format
 from flatness.locations import cache_folder, replacing
+from flatness.schema.checks import Run
 from flatness.schema.models import is_on_a_hub
 from flatness.schema.results import Measurement
 from flatness.schema.service import Baseline, BaselineMove
-from flatness.schema.studies import Labels
 
 SUFFIXES = (".pt", ".pt2", ".pth", ".ckpt", ".safetensors", ".onnx", ".tar")
 
@@ -33,15 +34,24 @@ class LocalBaselines:
     def __init__(self) -> None:
         self._folder = Path(os.environ.get("FLATNESS_BASELINE_DIR") or ".flatness")
 
-    def set(self, name: str, model: Path, labels: Labels, model_name: str | None = None) -> Baseline:
-        checkpoint_format(model)
-        move = BaselineMove.parse({"name": name, "checkpoint": file_sha256(model), "labels": labels})
-        with replacing(self._folder / "checkpoints" / move.checkpoint) as draft:
-            shutil.copyfile(model, draft)
-        baseline = Baseline(**dict(move), checkpoint_name=model_name or model.name, created=datetime.now(UTC))
+    def set(self, name: str, files: Sequence[tuple[Path, str]], **kept: object) -> Baseline:
+        """`files` are the runs, each with its name. `kept` is `labels`, `epsilon` and `norm`."""
+        move, runs = BaselineMove.parse({"name": name, **kept}), []
+        for file, own_name in files:
+            checkpoint_format(file)
+            runs.append(run_of(file_sha256(file), own_name))
+        for (file, _), run in zip(files, runs, strict=True):
+            with replacing(self.file_of(run)) as draft:
+                shutil.copyfile(file, draft)
+        runs, before = distinct(runs), next((each for each in self.list() if each.name == name), None)
+        first = {"checkpoint": runs[0].checkpoint, "checkpoint_name": runs[0].name}
+        baseline = Baseline(name=name, created=datetime.now(UTC), runs=runs, **first | move.after(before))
         with replacing(self._folder / "baselines" / f"{baseline.created:%Y%m%d%H%M%S%f}.json") as draft:
             draft.write_text(baseline.model_dump_json(), "utf-8")
         return baseline
+
+    def get(self, name: str) -> Baseline:
+        return self.history(name)[0]
 
     def list(self) -> Sequence[Baseline]:
         return [*{move.name: move for move in reversed(self._moves())}.values()]
@@ -51,8 +61,8 @@ class LocalBaselines:
             return moves
         raise unknown_baseline(name, [move.name for move in self.list()])
 
-    def checkpoint(self, name: str) -> Path:
-        return self._folder / "checkpoints" / self.history(name)[0].checkpoint
+    def file_of(self, run: Run) -> Path:
+        return self._folder / "checkpoints" / run.checkpoint
 
     def _moves(self) -> Sequence[Baseline]:
         files = sorted(self._folder.glob("baselines/*.json"), reverse=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from flatness.errors import FlatnessError
 from flatness.presets import sweeps_of
-from flatness.schema.checks import Policy
+from flatness.schema.checks import BY_CLASS, Policy
 from flatness.schema.figures import CHECKED, FIGURES, MEASURES
 from flatness.schema.settings import MOST_EXAMPLES, ResolvedSettings, Settings
 
@@ -48,7 +48,7 @@ def measured_figures(settings: Settings) -> list[str]:
 
 def _early_looks(first: ResolvedSettings, policy: Policy, has_baseline: bool) -> list[Look]:
     """One, where it is far cheaper than the first look and has something to test."""
-    cheap = first.changed(measures=["robust_loss"], epsilons=(), average_radii=(), worst_radii=())
+    cheap = first.without_flatness()
     if policy.looks == 1 or first.examples < 8 * FEWEST_EARLY or not _has_tests(cheap, policy, has_baseline):
         return []
     # Where the first look measures no more than this one, only fewer examples can keep this one cheap.
@@ -56,11 +56,19 @@ def _early_looks(first: ResolvedSettings, policy: Policy, has_baseline: bool) ->
     return [Look(EARLY, cheap.changed(examples=examples), EARLY_SHARE * (1 - policy.confidence))]
 
 
+def compared_figures(settings: Settings, policy: Policy) -> list[str]:
+    """With a baseline."""
+    return [
+        figure for figure in (*measured_figures(settings), *BY_CLASS) if getattr(policy.tolerances, figure) != "off"
+    ]
+
+
+def limited_figures(settings: Settings, policy: Policy) -> list[str]:
+    return [figure for figure in measured_figures(settings) if getattr(policy.limits, figure) is not None]
+
+
 def _has_tests(settings: Settings, policy: Policy, has_baseline: bool) -> bool:
-    return any(
-        getattr(policy.limits, figure) is not None or (has_baseline and getattr(policy.tolerances, figure) != "off")
-        for figure in measured_figures(settings)
-    )
+    return bool(limited_figures(settings, policy) or (has_baseline and compared_figures(settings, policy)))
 
 
 def _require_tests(settings: Settings, policy: Policy, has_baseline: bool) -> None:

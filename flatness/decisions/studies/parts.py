@@ -28,13 +28,9 @@ def plan_parts(
     if train is not None:
         parts["train"] = settings.changed(split="train", examples=min(tested, train))
     if test - tested >= FEWEST_HELD_OUT:
-        parts["held_out"] = settings.changed(
+        parts["held_out"] = settings.without_flatness(
             held_out=not settings.held_out,
             examples=min(max(tested // TESTED_PER_HELD_OUT, FEWEST_HELD_OUT), test - tested),
-            measures=["robust_loss"],
-            epsilons=(),
-            average_radii=(),
-            worst_radii=(),
         )
     return parts
 

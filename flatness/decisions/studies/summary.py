@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from flatness.decisions.studies.correlations import correlation
 from flatness.schema.figures import FIGURES, Estimate, figures_of
 from flatness.schema.results import Result
 from flatness.schema.studies import CORRELATED, Correlation, LabelGroup, StudiedCheckpoint, StudyResult
-from flatness.statistics import Mean, correlation
+from flatness.statistics import Mean
 
 CLOCKS = ("epoch", "step", "iteration")  # labels that say how far training has got; the others tell runs apart
 

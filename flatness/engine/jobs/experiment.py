@@ -22,6 +22,7 @@ from flatness.engine.probes.accuracy import check_accuracy
 from flatness.engine.probes.behaviour import check_behaviour, require_movable_weights
 from flatness.engine.probes.labels import check_labels, labelled_for
 from flatness.engine.probes.masking import GradientHealth, check_gradients
+from flatness.engine.probes.saturation import usable_epsilon
 from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import plan_for
 from flatness.engine.runner.runner import Runner
@@ -36,7 +37,7 @@ from flatness.machine import keep_freed_memory
 from flatness.presets import LIKELY_PASSES, PRESETS
 from flatness.revision import engine_revision
 from flatness.schema.results import Cost, Evidence, Gain, OnProgress, Provenance
-from flatness.schema.settings import Preset, ResolvedOptions
+from flatness.schema.settings import AnyOptions, Preset, ResolvedOptions
 
 Value = TypeVar("Value")
 
@@ -44,6 +45,7 @@ Value = TypeVar("Value")
 @dataclass
 class Experiment:
     objective: Objective
+    split: Split
     sample: Sample
     tracker: Tracker
     model_sha256: str
@@ -57,6 +59,15 @@ class Experiment:
             if not self.trusts_labels:  # the probes saw few examples, and the whole sample's predictions are at hand
                 check_labels(self.objective.labels, reference.clean_logits.argmax(1), self.sample.names)
             return reference, self._evidence(reference, check_gradients(reference, keeps_points=preset != "paper"))
+
+    def settled(self, options: AnyOptions) -> AnyOptions:
+        """`options` with the ε that is used. If that is yet to be found, the objective gets it too."""
+        if not options.auto_epsilon:
+            return options
+        with self.tracker.stage("finding ε", 0):
+            epsilon = usable_epsilon(self.objective, self.split, self.objective.threat.epsilon)
+        self.objective = self.objective.within(epsilon or self.objective.threat.epsilon)
+        return options.changed(epsilon=self.objective.threat.epsilon, auto_epsilon=False)
 
     def provenance(self) -> Provenance:
         runner = self.objective.runner
@@ -90,6 +101,7 @@ class Experiment:
         return Evidence(
             late_rise=reference.late_rise,
             **health._asdict(),
+            logit_gap=float(-reference.clean_logits.topk(2).values.diff().mean()),
             adjustments=classifier.adjustments,
             perturbed_layers=[] if classifier.is_frozen else list(classifier.layers.names),
             fixed_layers=classifier.fixed_layers,
@@ -138,7 +150,9 @@ def run_experiment(
                     noise = Noise(runner.weights, runner.layers, options.seed)
                     objective = Objective(runner, pixels, labels, threat, options.seed, noise)
                     return work(
-                        Experiment(objective, sample, tracker, loaded.sha256, started, fallbacks, options.allow_chance)
+                        Experiment(
+                            objective, split, sample, tracker, loaded.sha256, started, fallbacks, options.allow_chance
+                        )
                     )
             except RuntimeError as error:
                 if not is_out_of_memory(error) or plan.largest_batch == 1:

@@ -37,6 +37,7 @@ def landscape_of_split(
 
 
 def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Landscape:
+    settings = experiment.settled(settings)
     half, passes = settings.points // 2, likely_passes(settings)
     experiment.tracker.plan(LIKELY_PASSES["fast"].robust_loss + passes)
     reference, evidence = experiment.robust_loss("fast")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +14,12 @@ from flatness.engine.jobs.pictures import pictures
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
+from flatness.engine.probes.saturation import usable_epsilon
+from flatness.engine.search.points import Points
 from flatness.errors import printable
-from flatness.inputs.datasets.split import Split
+from flatness.inputs.datasets.split import Sample, Split
 from flatness.presets import LIKELY_PASSES, likely_passes
-from flatness.schema.figures import AverageFlatness, CurvePoint, Estimate, LossSplit, Searched
+from flatness.schema.figures import AverageFlatness, ClassFigures, CurvePoint, Estimate, LossSplit, Searched
 from flatness.schema.results import Gain, Measurement, OnProgress, PerExample
 from flatness.schema.settings import ResolvedSettings
 from flatness.statistics import Mean, share
@@ -51,7 +54,7 @@ class _Stage(NamedTuple):
 
 
 def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurement:
-    tracker, sample = experiment.tracker, experiment.sample
+    settings, tracker, sample = experiment.settled(settings), experiment.tracker, experiment.sample
     tracker.plan(likely_passes(settings))
     reference, evidence = experiment.robust_loss(settings.preset)
     found: dict[str, Measured] = {}
@@ -77,7 +80,7 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
         **{name: values for measured in found.values() for name, values in measured.per_example.items()},
     }
     by_outcome = {"correct": losses[~fooled], "wrong": losses[fooled]}
-    return Measurement(
+    measurement = Measurement(
         clean_loss=_loss(clean_losses),
         clean_error=share(clean_fooled.tolist()),
         robust_loss=Searched(**dict(_loss(losses)), shortfall=reference.shortfall),
@@ -86,6 +89,7 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
             **{name: _loss(part) if len(part) > 1 else None for name, part in by_outcome.items()}
         ),
         **{name: measured.figure for name, measured in found.items()},
+        per_class=list(_per_class(sample, reference)),
         evidence=evidence,
         settings=settings,
         per_example=PerExample(
@@ -97,6 +101,24 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
         provenance=experiment.provenance(),
         cost=experiment.cost(),
     )
+    if measurement.saturated:
+        measurement.usable_epsilon = usable_epsilon(experiment.objective, experiment.split, settings.epsilon / 2)
+        measurement.cost = experiment.cost()
+    return measurement
+
+
+def _per_class(sample: Sample, reference: Points) -> Iterator[ClassFigures]:
+    clean_fooled, fooled, losses = (each.cpu() for each in (reference.clean_fooled, reference.fooled, reference.losses))
+    for label in np.unique(sample.labels).tolist():
+        rows = torch.from_numpy(np.flatnonzero(sample.labels == label))
+        yield ClassFigures(
+            label=label,
+            name=sample.names.of_class(label),
+            examples=len(rows),
+            clean_error=share(clean_fooled[rows].tolist()),
+            robust_error=share(fooled[rows].tolist()),
+            robust_loss=_loss(losses[rows]) if len(rows) > 1 else None,
+        )
 
 
 def _stages(subject: Subject, found: dict[str, Measured]) -> Iterator[_Stage]:

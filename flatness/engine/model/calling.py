@@ -25,6 +25,7 @@ from flatness.schema.settings import NORMALIZATIONS, Normalization, Options
 class Call:
     module: nn.Module
     normalization: Normalization | None = None
+    temperature: float = 1.0
     batches: Batches = field(default_factory=Batches)
     output: str = "0"
     reading: Reading = Reading.AS_GIVEN
@@ -35,9 +36,10 @@ class Call:
     def __call__(self, images: Tensor) -> Tensor:
         scores = torch.cat([self._scores(part) for part in self.batches.of(images)])[: len(images)]
         if self.takes_log:
-            return scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
-        # One score for two classes is the log-odds of the second.
-        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+            scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+        elif scores.shape[1] == 1:  # one score for two classes is the log-odds of the second
+            scores = torch.cat([torch.zeros_like(scores), scores], 1)
+        return scores if self.temperature == 1 else scores / self.temperature
 
     def outputs(self, batch: Tensor) -> dict[str, Tensor]:
         scripts = torchscript.calling() if self._has_scripts else nullcontext()
@@ -72,7 +74,7 @@ class Call:
 def find_call(module: nn.Module, images: Tensor, classes: int, options: Options) -> Call:
     """By trying the model on `images`. `classes` is how many the dataset has."""
     normalization_tensors(options.normalize, images)
-    call = Call(module, options.normalize)
+    call = Call(module, options.normalize, options.temperature)
     call = replace(call, batches=batches_of(call, images))
     scores, adjustments = call.recorded(call.batches.of(images)[0]), call.batches.adjustments
     tables = {name: scores.read(name, Reading.UNSQUASHED) for name in scores.tables}

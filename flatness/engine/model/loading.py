@@ -33,18 +33,9 @@ class Loaded(NamedTuple):
 
 def load(model: Model, device: torch.device) -> Loaded:
     with warnings.catch_warnings(action="ignore"):
-        if isinstance(model, nn.Module):
-            module = _copied(model, device)
-            _refuse_quantised(module)
-            sha256 = _hash_of_tensors(module)
-        elif isinstance(model, str | os.PathLike):
-            module = read(Path(model), device)
-            _refuse_quantised(module)
-            sha256 = file_sha256(Path(model))
-        else:
-            raise FlatnessError(
-                "not_a_checkpoint", f"A {type(model).__name__} is not a model. Give a file's path or an nn.Module."
-            )
+        module = _copied(model, device) if isinstance(model, nn.Module) else read(_path_of(model), device)
+        _refuse_quantised(module)
+        sha256 = sha256_of(module if isinstance(model, nn.Module) else model)
     for part in module.modules():
         # Not `eval()`: exported modules refuse it, frozen ones lack the flag, and a user's class may override it.
         if hasattr(part, "training"):
@@ -58,6 +49,26 @@ def load(model: Model, device: torch.device) -> Loaded:
     by_name: dict[str, Tensor] = dict(module.named_parameters(remove_duplicate=False))
     parameters = {names[0]: [*{id(by_name[name]): by_name[name] for name in names}.values()] for names in tied}
     return Loaded(module, sha256, parameters, ["The weights were converted to float32."] * converts)
+
+
+def sha256_of(model: Model) -> str:
+    """Of a file, or of a live module's tensors."""
+    if not isinstance(model, nn.Module):
+        return file_sha256(_path_of(model))
+    _refuse_quantised(model)
+    digest = hashlib.sha256()
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _path_of(model: object) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        raise FlatnessError(
+            "not_a_checkpoint", f"A {type(model).__name__} is not a model. Give a file's path or an nn.Module."
+        )
+    return Path(model)
 
 
 def _move(module: nn.Module, device: torch.device) -> None:
@@ -97,14 +108,6 @@ def _copied(model: nn.Module, device: torch.device) -> nn.Module:
                 f"The module cannot be copied ({last_line(error)}), and the original must stay as it is. "
                 "Pass `torch.jit.trace(model, images)` instead.",
             ) from error
-
-
-def _hash_of_tensors(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        digest.update(name.encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _refuse_quantised(module: nn.Module) -> None:

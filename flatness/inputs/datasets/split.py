@@ -89,6 +89,13 @@ class Split:
         _, height, width = self.contents.shape
         return min(max(PROBED_PIXELS // (height * width), FEWEST_PROBED), MOST_PROBED, len(self))
 
+    @property
+    def sha256(self) -> str:
+        """Of all that a result could depend on. It reads every image."""
+        images = self.images[np.arange(len(self))]
+        described = repr((images.shape, self.positions.tolist(), self.names)).encode()
+        return hashlib.sha256(described + digests(images, self.labels).tobytes()).hexdigest()
+
     def part(self, *jobs: ResolvedOptions) -> Self:
         """Only what `jobs` need of the split's two ends. They find the same in it as in the whole."""
         head = max([self.probed, *(job.examples for job in jobs if not job.held_out)])

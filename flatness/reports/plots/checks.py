@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
+from flatness.reports.findings import finding_name
 from flatness.reports.plots.marks import band, legend, nothing_yet, panels, titled, whiskers
-from flatness.reports.wording import conditions, finding_name
-from flatness.schema.checks import Comparison
+from flatness.reports.wording import conditions
+from flatness.schema.checks import BY_CLASS, Comparison
 from flatness.schema.figures import CHECKED, Estimate
 from flatness.schema.service import Check
 
@@ -22,10 +23,12 @@ def draw_comparison(figure: Figure, comparison: Comparison) -> None:
         axes.axvline(finding.allowed, color="grey", linestyle="--")
         if finding.against == "baseline":
             axes.axvline(0, color="grey", linewidth=0.8)
-        titled(axes, finding.figure, "x")
-        axes.set(title="", yticks=[0], yticklabels=[finding_name(finding)])
+        titled(axes, BY_CLASS.get(finding.figure, finding.figure), "x")
+        axes.set(title="", yticks=[0], yticklabels=[finding_name(finding)[:50]])
         axes.grid(visible=False)
-    rows[0].set_title("Change from the baseline (solid), and what is allowed (dashed)")
+    rows[0].set_title(
+        f"{'Change from the baseline (solid)' if comparison.baseline else 'Each figure'}, and what is allowed (dashed)"
+    )
 
 
 def draw_history(figure: Figure, checks: Sequence[Check]) -> None:

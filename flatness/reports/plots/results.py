@@ -21,6 +21,9 @@ GROUPS = {
 
 def draw_results(figure: Figure, results: Results) -> None:
     drawings = list(_drawings(results))
+    if saturated := [name for name, result in results.items() if result.saturated]:
+        which = f" ({', '.join(saturated)[:80]})" if any(saturated) else ""
+        figure.supxlabel(f"Saturated{which}: at this ε, losses and flatness show only how large the logits are.")
     for axes, draw in zip(panels(figure, len(drawings)), drawings, strict=True):
         draw(axes, results)
     legend(figure.axes[0])
@@ -54,7 +57,7 @@ def _headline(title: str, axes: Axes, results: Results) -> None:
         whiskers(axes, list(known), list(known.values()), name)
     rows_named(axes, [TITLES[name].lower().removesuffix(f" {FIGURES[name].kind}") for name in figures])
     titled(axes, figures[0], "x")
-    axes.set_title(title)
+    axes.set_title(title.partition(" (")[0] if any(result.saturated for result in results.values()) else title)
     axes.set_xlim(left=min(axes.get_xlim()[0], 0))
 
 

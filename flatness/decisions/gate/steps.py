@@ -1,0 +1,115 @@
+"""A check as a series of steps. Each orders measurements, and they give the next step or the verdict.
+
+The library takes the steps in a loop, and a server as its jobs end.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flatness.decisions.fingerprint import retake_settings
+from flatness.decisions.gate.comparison import SCALED, compare, verdict_of
+from flatness.decisions.gate.looks import EARLY, Look, compared_figures, plan_looks
+from flatness.decisions.saturation import pilot_of, saturated
+from flatness.schema.checks import BY_CLASS, Comparison, Finding, Policy
+from flatness.schema.figures import FIGURES, figures_of
+from flatness.schema.requests import Request
+from flatness.schema.results import Measurement
+from flatness.schema.settings import TEMPERATURES, ResolvedSettings
+
+CANDIDATE = 0  # among the sides. The baseline's runs follow.
+NOTABLE_RATIO = 1.01  # of two models' logits
+
+
+class Step(Request):
+    settings: ResolvedSettings  # of the first look. While they have `auto_epsilon`, the step is to find ε.
+    look: int
+    ratio: float | None = None  # if the candidate is also measured with its logits divided by this
+    settled: list[Finding] = []
+
+
+class Order(NamedTuple):
+    side: int
+    settings: ResolvedSettings
+
+
+@dataclass(frozen=True)
+class Gate:
+    policy: Policy
+    available: int  # examples in the split
+    runs: int  # of the baseline
+
+    def first(self, settings: ResolvedSettings) -> Step:
+        return Step(settings=settings, look=self.looks(settings)[0].number)
+
+    def looks(self, settings: ResolvedSettings) -> list[Look]:
+        return plan_looks(settings, self.available, self.policy, has_baseline=self.runs > 0)
+
+    def name_of(self, step: Step) -> str:
+        return "finding ε" if step.settings.auto_epsilon else self._look(step).name
+
+    def orders(self, step: Step) -> list[Order]:
+        runs = range(1, self.runs + 1)
+        if step.settings.auto_epsilon:  # on the baseline, so that no candidate can choose an easier one
+            return [Order(side, pilot_of(step.settings)) for side in runs or [CANDIDATE]]
+        settings = self._look(step).settings
+        tempered = [settings.changed(temperature=settings.temperature * step.ratio)] if step.ratio else []
+        return [Order(side, settings) for side in (CANDIDATE, *runs)] + [Order(CANDIDATE, each) for each in tempered]
+
+    def after(self, step: Step, found: Sequence[Measurement]) -> Step | Comparison:
+        """`found` is what `orders` gave, in that order."""
+        if step.settings.auto_epsilon:
+            epsilon = min(each.settings.epsilon for each in found)
+            return step.changed(settings=step.settings.changed(epsilon=epsilon, auto_epsilon=False))
+        if again := retake_settings(step.settings, found):
+            return step.changed(settings=again)
+        candidate, *runs = found[: 1 + self.runs]
+        following = step.changed(look=step.look + 1, ratio=None)
+        if (blind := [run for run in runs if run.saturated]) and self._needs_survivors(candidate):
+            if step.look == EARLY:
+                return following
+            raise saturated("The baseline", min(blind, key=lambda run: run.usable_epsilon or 0))
+        tempered = found[-1] if step.ratio else None
+        comparison = compare(candidate, runs, self.policy, self._look(step), step.settled, tempered)
+        settled = [f for f in comparison.findings if f.against == "limit" and FIGURES[f.figure].depends_on_size]
+        ends = self._ends(step, comparison, settled)
+        is_curious = self.policy.ignore_temperature or (ends and _fails_on_scale_alone(comparison))
+        if is_curious and not tempered and (ratio := self._ratio(candidate, runs)):
+            return step.changed(ratio=ratio)
+        if not ends:
+            return following.changed(settled=settled)
+        has_flatness = any(each.figure in figures_of("flatness") for each in comparison.findings)
+        if candidate.saturated and has_flatness and comparison.verdict != "regressed":
+            raise saturated("The model", candidate)
+        return comparison
+
+    def _look(self, step: Step) -> Look:
+        return next(look for look in self.looks(step.settings) if look.number == step.look)
+
+    def _ends(self, step: Step, comparison: Comparison, settled: Sequence[Finding]) -> bool:
+        """The early look cannot pass a check, as it leaves figures out."""
+        if comparison.verdict == "regressed" or step.look == self.looks(step.settings)[-1].number:
+            return True
+        return step.look != EARLY and verdict_of([f for f in comparison.findings if f not in settled]) == "passed"
+
+    def _needs_survivors(self, candidate: Measurement) -> bool:
+        return any(BY_CLASS.get(f, f) != "clean_error" for f in compared_figures(candidate.settings, self.policy))
+
+    def _ratio(self, candidate: Measurement, runs: Sequence[Measurement]) -> float | None:
+        """Of the two sides' logits, if it is notable and some test would see it."""
+        ours, *theirs = (each.evidence.logit_gap or 0 for each in (candidate, *runs))
+        if not (theirs and ours and all(theirs) and {*SCALED} & {*compared_figures(candidate.settings, self.policy)}):
+            return None
+        ratio = float(f"{ours / np.mean(theirs):.5g}")
+        is_possible = TEMPERATURES[0] <= ratio * candidate.settings.temperature <= TEMPERATURES[1]
+        return ratio if is_possible and abs(math.log(ratio)) > math.log(NOTABLE_RATIO) else None
+
+
+def _fails_on_scale_alone(comparison: Comparison) -> bool:
+    """Perhaps: a loss or a flatness did not pass against the baseline, and no error regressed."""
+    changes = [each for each in comparison.findings if each.against == "baseline"]
+    by_scale, by_errors = ([each for each in changes if (each.figure in SCALED) == is_it] for is_it in (True, False))
+    return verdict_of(by_scale) != "passed" and verdict_of(by_errors) != "regressed"

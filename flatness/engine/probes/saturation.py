@@ -1,0 +1,38 @@
+"""At which ε does the model still withstand some attacks? Beyond it, no figure tells two models apart."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from flatness.engine.search.ascent import climb
+from flatness.engine.search.objective import Objective, as_pixels
+from flatness.inputs.datasets.split import Split
+from flatness.presets import run_of
+
+EXAMPLES, STEPS, HALVINGS = 64, 5, 12
+SURVIVORS = 1 / 3  # of the examples that are right when clean: far from saturation, as this search is a short one
+
+
+def usable_epsilon(objective: Objective, split: Split, largest: float) -> float | None:
+    """The first of `largest`, its half, its quarter and so on that enough examples survive.
+
+    It goes by the split's first examples and draws nothing, so a model gets one answer whatever the sample and seed.
+    """
+    first, device = np.arange(min(EXAMPLES, split.probed)), objective.labels.device
+    labels = torch.from_numpy(split.labels[first]).to(device)
+    pilot = replace(objective, pixels=as_pixels(split.images[first], device), labels=labels)
+    model = pilot.runner.at(pilot.runner.weights)
+
+    def broken(within: Objective, rows: torch.Tensor) -> torch.Tensor:
+        runs = within.batches(lambda part: climb(within, model, part, within.images(part), run_of(STEPS)).fooled, rows)
+        return rows[torch.cat(list(runs))]
+
+    rows = pilot.rows[pilot.logits(model).argmax(1) == labels]
+    most_broken = (1 - SURVIVORS) * len(rows)
+    for halvings in range(HALVINGS if len(rows) else 0):
+        # What survives one ε survives a smaller one.
+        rows = broken(pilot.within(epsilon := largest / (1 << halvings)), rows)
+        if len(rows) <= most_broken:
+            return epsilon
+    return None

@@ -1,0 +1,1 @@
+"""The jobs as functions that need no server. docs/library.md has examples."""

@@ -1,0 +1,95 @@
+"""The gate, on this machine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Unpack
+
+from flatness.decisions.fingerprint import fingerprint
+from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
+from flatness.decisions.gate.runs import baseline_called, listed, run_of, sides_of, with_kept_epsilon
+from flatness.decisions.gate.steps import CANDIDATE, Gate, Step
+from flatness.engine.devices import Device, chosen_device
+from flatness.engine.jobs.measurement import measure_split
+from flatness.engine.jobs.tracking import part_of
+from flatness.engine.model.loading import Model, sha256_of
+from flatness.errors import concerning
+from flatness.inputs.datasets.sources import open_split, usual_epsilon_of
+from flatness.inputs.datasets.split import Split
+from flatness.schema.checks import Comparison, Policy, Run
+from flatness.schema.datasets import Data, decoding_in, settings_in
+from flatness.schema.keywords import MeasureKeywords, showing
+from flatness.schema.leases import kind_of
+from flatness.schema.results import Measurement, OnProgress
+from flatness.schema.service import Baseline
+from flatness.schema.settings import ResolvedSettings, Settings
+from flatness.subjects import Subjects, name_of, names_among
+
+
+@showing(Settings)
+def check(
+    model: Model,
+    data: Data,
+    *,
+    baseline: Model | Sequence[Model] | None = None,
+    policy: Policy | Mapping[str, Any] | None = None,
+    device: Device = None,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[MeasureKeywords],
+) -> Comparison:
+    """Whether `model` is worse than `baseline`, or beyond the policy's limits.
+
+    `baseline` is a file, a module or a name, or a list of them that are runs of one recipe.
+    """
+    policy, stored = Policy.parse(policy or {}), LocalBaselines()
+    named = [stored.get(each) for each in listed(baseline) if is_baseline_name(each)]
+    unnamed = [each for each in listed(baseline) if not is_baseline_name(each)]
+    subjects = Subjects([model, *unnamed], options)
+    asked = settings_in(Settings, subjects.options)
+    split = open_split(data, decoding_in(subjects.options), asked.normalize)
+    candidate = _Side(subjects.loadable(model), name_of(model))
+    with concerning("The baseline"):
+        runs = [_Side(subjects.loadable(each), name) for each, name in zip(unnamed, names_among(unnamed), strict=True)]
+        given: list[Run | Baseline] = [*named, *(side.run for side in runs)]
+        runs += [_Side(stored.file_of(run), run.name or "") for each in named for run in each.runs]
+    sides, by_hash = sides_of(given), {side.run.checkpoint: side for side in runs}
+    runs = [by_hash[run.checkpoint] for run in sides["baseline_runs"]]
+    gate = Gate(policy, len(split), len(runs))
+
+    outcome: Step | Comparison = gate.first(
+        with_kept_epsilon(asked, given).resolved(len(split), usual_epsilon_of(data))
+    )
+    while isinstance(outcome, Step):
+        orders, found = gate.orders(outcome), []
+        part = split.part(orders[0].settings).read()
+        for number, (side, settings) in enumerate(orders):
+            name = gate.name_of(outcome) + (
+                "" if side == CANDIDATE else f", baseline {side}" if runs[1:] else ", baseline"
+            )
+            with nullcontext() if side == CANDIDATE else concerning(baseline_called(sides["baseline_runs"], side - 1)):
+                report = part_of(on_progress, name, number, len(orders))
+                found.append([candidate, *runs][side].measured(part, settings, device, report))
+        outcome = gate.after(outcome, found)
+    return outcome.model_copy(update=sides | {"checkpoint_name": candidate.run.name})
+
+
+class _Side:
+    """A model that is measured once for each order, and a file once for all checks on this machine."""
+
+    def __init__(self, model: Model, name: str) -> None:
+        self._model, self._is_a_file = model, isinstance(model, str | os.PathLike)
+        self._found: dict[ResolvedSettings, Measurement] = {}
+        self.run = run_of(sha256_of(model), name)
+
+    def measured(
+        self, split: Split, settings: ResolvedSettings, device: Device, on_progress: OnProgress | None
+    ) -> Measurement:
+        if settings not in self._found:
+            work = partial(
+                measure_split, self._model, split=split, settings=settings, device=device, on_progress=on_progress
+            )
+            kind = kind_of(str(chosen_device(device)[0]))
+            key = self._is_a_file and fingerprint(self.run.checkpoint, split.sha256, settings, kind)
+            self._found[settings] = remembered(work, key) if key else work()
+        return self._found[settings]
