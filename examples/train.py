@@ -21,22 +21,24 @@ BATCH = 50
 KEPT_EPOCHS = (30, 100)
 
 
-def attacked(network: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    low, high = (images - EPSILON).clamp_min(0), (images + EPSILON).clamp_max(1)
+def attacked(network: nn.Module, images: Tensor, labels: Tensor, epsilon: float) -> Tensor:
+    low, high = (images - epsilon).clamp_min(0), (images + epsilon).clamp_max(1)
     points = torch.lerp(low, high, torch.rand_like(images))
-    for _ in range(ATTACK_STEPS):
+    for _ in range(ATTACK_STEPS if epsilon else 0):
         (gradient,) = torch.autograd.grad(cross_entropy(network(points.requires_grad_()), labels), points)
-        points = (points.detach() + EPSILON / 2 * gradient.sign()).clamp(low, high)
+        points = (points.detach() + epsilon / 2 * gradient.sign()).clamp(low, high)
     return points
 
 
-def train(network: nn.Module, schedule: torch.optim.lr_scheduler.LRScheduler, epochs: int) -> Iterator[int]:
+def train(
+    network: nn.Module, schedule: torch.optim.lr_scheduler.LRScheduler, epochs: int, epsilon: float = EPSILON
+) -> Iterator[int]:
     """Train against PGD, and yield the number of each epoch as it ends."""
     data = np.load(FOLDER / "fashion-mnist" / "train.npz")
     images, labels = torch.from_numpy(data["x"]) / 255, torch.from_numpy(data["y"]).long()
     for epoch in range(1, epochs + 1):
         for batch in torch.randperm(len(labels)).split(BATCH):
-            points = attacked(network.eval(), images[batch], labels[batch])
+            points = attacked(network.eval(), images[batch], labels[batch], epsilon)
             schedule.optimizer.zero_grad()
             torch.autograd.backward(cross_entropy(network.train()(points), labels[batch]))
             schedule.optimizer.step()

@@ -242,7 +242,9 @@ def _believable(outcome: Outcome | None, claim: Claim) -> Outcome:
     if outcome is None:
         raise _invalid_result()
     results = [result for result in (outcome.measurement, outcome.landscape) if result]
-    if len(results) + bool(outcome.error) != 1 or any(result.settings != claim.task.settings for result in results):
+    if len(results) + bool(outcome.error) != 1 or not all(
+        each.settings.answers(claim.task.settings) for each in results
+    ):
         raise _invalid_result()
     return outcome.model_copy(update={"attempt": claim.attempt, "retry": False})
 

@@ -82,7 +82,7 @@ class Leases:
                 error = self._mismatch(f"The result is from the engine {made.engine} on {kind_of(made.device)}")
                 result, outcome = None, Outcome(attempt=outcome.attempt, error=error.problem, retry=True)
             if result:
-                if result.settings != Order.of(job).settings:
+                if not result.settings.answers(Order.of(job).settings):
                     raise FlatnessError("invalid_request", "The result was made under other settings than the job's.")
                 job.result = result.model_dump()
                 if details:

@@ -124,7 +124,7 @@ class Measures(Figures):
             "Robust loss",
             "loss",
             "The loss under the strongest attack found",
-            lambda of: max(0.05 * of["robust_loss"], 0.35 * (of["robust_loss"] - of["clean_loss"])),
+            lambda of: max(0.1 * of["robust_loss"], 0.35 * (of["robust_loss"] - of["clean_loss"])),
         ),
     ]
     robust_error: Annotated[

@@ -186,6 +186,11 @@ class ResolvedOptions(Options):
     examples: int = Field(ge=2, le=MOST_EXAMPLES)
     epsilon: Number
 
+    def answers(self, asked: "ResolvedOptions") -> bool:
+        """Whether these, a result's, are the options that were `asked` for."""
+        found = {"epsilon": min(self.epsilon, asked.epsilon), "auto_epsilon": False} if asked.auto_epsilon else {}
+        return self == asked.changed(**found)
+
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 

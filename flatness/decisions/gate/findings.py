@@ -18,6 +18,7 @@ ROUNDING = 1e-4  # of the robust loss. Two exports of one model differ by less, 
 FEWEST_DEGREES = 3  # of freedom. With fewer, Student's quantile would allow anything.
 CLASS_SPREAD_CONFIDENCE = 0.9
 CLASSES_LISTED = 10
+SUSPECT = 4 / 3  # times what is allowed: a class that seems to have lost so much needs another look
 # A class's `auto` tolerance is the larger of a number of points and a part of its recall.
 CLASS_TOLERANCES = {"class_clean_error": (0.15, 0.25), "class_robust_error": (0.25, 0.5)}
 
@@ -58,7 +59,9 @@ def classes(figure: str, candidate: Measurement, runs: Runs, tolerance: Toleranc
         estimate = paired_share(ours[rows], usual, 1 - (1 - confidence) / len(present))
         recall, (least, part) = 1 - float(usual.mean()), CLASS_TOLERANCES[figure]
         against = _against(before, _amount(tolerance, recall, max(least, part * recall)), CLASS_SPREAD_CONFIDENCE)
-        is_suspect = estimate.value > against["allowed"] and estimate.low > 0
+        is_suspect = estimate.low > against["allowed"] or (
+            estimate.low > 0 and estimate.value > SUSPECT * against["allowed"]
+        )
         findings.append(
             Finding(
                 figure=figure,

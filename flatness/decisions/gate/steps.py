@@ -90,10 +90,16 @@ class Gate:
         return next(look for look in self.looks(step.settings) if look.number == step.look)
 
     def _ends(self, step: Step, comparison: Comparison, settled: Sequence[Finding]) -> bool:
-        """The early look cannot pass a check, as it leaves figures out."""
-        if comparison.verdict == "regressed" or step.look == self.looks(step.settings)[-1].number:
+        """Whether no further look could change the verdict. The early one cannot pass, as it leaves figures out."""
+        later = [look for look in self.looks(step.settings) if look.number > step.look]
+        if comparison.verdict == "regressed" or not later:
             return True
-        return step.look != EARLY and verdict_of([f for f in comparison.findings if f not in settled]) == "passed"
+        open_figures = [
+            each.figure for each in comparison.findings if each.verdict == "undecided" and each not in settled
+        ]
+        if later[0].settings.examples == comparison.examples:  # it adds only draws
+            open_figures = [name for name in open_figures if name in FIGURES and FIGURES[name].has_draws]
+        return step.look != EARLY and not open_figures
 
     def _needs_survivors(self, candidate: Measurement) -> bool:
         return any(BY_CLASS.get(f, f) != "clean_error" for f in compared_figures(candidate.settings, self.policy))
