@@ -8,17 +8,18 @@ if TYPE_CHECKING:
     from flatness.errors import FlatnessError
     from flatness.library.checking import check
     from flatness.library.measuring import landscape, measure
-    from flatness.library.studying import study
+    from flatness.library.studying import compare, study
     from flatness.reports.plots.drawing import plot
 
 __version__ = "0.1.0"
-__all__ = ["Client", "FlatnessError", "check", "landscape", "measure", "plot", "study"]
+__all__ = ["Client", "FlatnessError", "check", "compare", "landscape", "measure", "plot", "study"]
 
 _HOMES = {
     "Client": "client.client",
     "FlatnessError": "errors",
     "plot": "reports.plots.drawing",
     "check": "library.checking",
+    "compare": "library.studying",
     "landscape": "library.measuring",
     "measure": "library.measuring",
     "study": "library.studying",

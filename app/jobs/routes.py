@@ -1,3 +1,4 @@
+from collections import Counter
 from functools import partial
 from typing import Annotated
 
@@ -7,7 +8,9 @@ from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import Links, PageQuery, Wait
 from app.jobs.service import no_result
-from app.services import Served
+from app.services import Served, Services
+from flatness.decisions.ranking import rank
+from flatness.schema.rankings import Ranking
 from flatness.schema.results import Measurement
 from flatness.schema.service import Job, JobRequest, LandscapeRequest, Page, Status
 
@@ -57,14 +60,23 @@ def plot_job(
     services: Served,
     beside: Annotated[list[str], Query(max_length=9, description="Further jobs of the same kind.")] = [],  # noqa: B006
 ) -> Response:
-    jobs = [services.jobs.get(caller.project, identifier) for identifier in (job_id, *beside)]
     results = {}
-    for job in jobs:
+    for name, job in _named(services, caller.project, [job_id, *beside]).items():
         if job.result is None:
             raise no_result(f"The job {job.id} is {job.status}")
-        is_unique = sum(other.checkpoint_name == job.checkpoint_name for other in jobs) == 1
-        results[job.checkpoint_name if is_unique else f"{job.checkpoint_name} ({job.id[-6:]})"] = job.result
+        results[name] = job.result
     return drawing.of(results)
+
+
+@router.get("/comparison")
+def compare_jobs(
+    caller: Reader,
+    services: Served,
+    job: Annotated[list[str], Query(min_length=1, max_length=100, description="Measurements that have ended.")],
+) -> Ranking:
+    """Rank the jobs' models, with paired differences. They must have been measured alike, on the same images."""
+    jobs = _named(services, caller.project, job)
+    return rank({name: each.error or services.jobs.measurement(caller.project, each.id) for name, each in jobs.items()})
 
 
 @router.post("/jobs/{job_id}/cancel")
@@ -76,3 +88,9 @@ def cancel_job(job_id: str, caller: Writer, services: Served, links: Links) -> J
 @router.delete("/jobs/{job_id}", status_code=204)
 def delete_job(job_id: str, caller: Writer, services: Served) -> None:
     services.jobs.delete(caller.project, job_id)
+
+
+def _named(services: Services, project: str, identifiers: list[str]) -> dict[str, Job]:
+    jobs = [services.jobs.get(project, identifier) for identifier in dict.fromkeys(identifiers)]
+    uses = Counter(job.checkpoint_name for job in jobs)
+    return {job.checkpoint_name + f" ({job.id[-6:]})" * (uses[job.checkpoint_name] > 1): job for job in jobs}

@@ -1,7 +1,7 @@
 """A study is a set of ordinary jobs, which any worker may take. Its result is worked out from them when it is read."""
 
-from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
@@ -9,22 +9,21 @@ from sqlalchemy.orm import Session
 from app.checkpoints.service import checkpoint_row
 from app.datasets.service import Datasets
 from app.jobs.queue import Order, Purpose, Queue
-from app.jobs.service import failure_of, joint_progress
+from app.jobs.service import joint_progress
 from app.storage.database import Database
 from app.storage.files import needed_files
 from app.storage.queries import Paging, find, of_project, page_of, repeated
-from app.storage.tables import DetailRow, JobRow, StudyJobRow, StudyRow
-from flatness.decisions.studies.naming import labels_in
-from flatness.decisions.studies.parts import contenders, plan_parts
-from flatness.decisions.studies.summary import summarise
+from app.storage.tables import JobRow, StudyJobRow, StudyRow
+from app.studies.roster import Roster, admit, jobs_of
+from flatness.decisions.studies.members import no_data, total_failure
+from flatness.decisions.studies.parts import plan_parts
+from flatness.decisions.studies.summary import due_for_held_out, summarise
 from flatness.errors import FlatnessError
 from flatness.revision import engine_revision
 from flatness.schema.datasets import BUILT_IN, dataset_name, usual_epsilon
 from flatness.schema.service import UNFINISHED, Dataset, Page, Status, Study, StudyEntry, StudyRequest
 from flatness.schema.settings import ResolvedSettings, Settings
-from flatness.schema.studies import StudiedCheckpoint, StudyResult
-
-MOST_CHECKPOINTS = 1000
+from flatness.schema.studies import StudyResult
 
 
 class Studies:
@@ -34,19 +33,20 @@ class Studies:
     def submit(self, request: StudyRequest, project: str, idempotency_key: str | None) -> Study:
         if not request.checkpoints and not request.open:
             raise FlatnessError("invalid_request", "A study needs `checkpoints`, or `open` to take them later.")
-        test, train = self._datasets.for_work(project, request.dataset, request.split), self._train(project, request)
-        parts = {}
-        sizes = test.examples, train.examples if train else None
-        for part, settings in plan_parts(Settings.of(request), *sizes, usual_epsilon(test.name)).items():
-            dataset = train if train and part == "train" else test
-            self._queue.require_modest(settings)
-            parts[part] = {"dataset": dataset.name, "dataset_sha256": dataset.sha256, "settings": settings.model_dump()}
+        if request.auto_epsilon:
+            raise FlatnessError(
+                "invalid_request",
+                "A study needs one ε for all its checkpoints, so `epsilon` must be a number here. `flatness study "
+                "--epsilon auto` and `Client.study` find one. Or take `result.settings.epsilon` from a job with auto.",
+            )
+        parts = self._parts(project, request, request.dataset) if request.dataset else {}
+        dataset = parts["test"]["dataset"] if parts else ""
         with self._database.write() as session:
             study, key = repeated(session, StudyRow, project, idempotency_key, request)
             if study is None:
                 fields = request.model_dump(include={"name", "device", "open"})
                 session.add(
-                    study := StudyRow(project=project, dataset=test.name, parts=parts, idempotency_key=key, **fields)
+                    study := StudyRow(project=project, dataset=dataset, parts=parts, idempotency_key=key, **fields)
                 )
                 session.flush()
                 for entry in request.checkpoints:
@@ -71,11 +71,14 @@ class Studies:
     def get(self, project: str, identifier: str) -> Study:
         with self._database.read() as session:
             study = find(session, StudyRow, project, identifier)
-            return _shown(session, study).model_copy(update={"result": _result(session, study)})
+            shown, roster = _shown(session, study), Roster(session, study)
+            shown.result = summarise(roster.checkpoints(), roster.test_losses, final=shown.status == "succeeded")
+            return shown
 
     def result(self, project: str, identifier: str) -> StudyResult:
-        with self._database.read() as session:
-            return _result(session, find(session, StudyRow, project, identifier))
+        result = self.get(project, identifier).result
+        assert result
+        return result
 
     def list(self, project: str, paging: Paging) -> Page[Study]:
         with self._database.read() as session:
@@ -96,14 +99,10 @@ class Studies:
         study = session.get_one(StudyRow, identifier)
         if "held_out" not in study.parts or _shown(session, study).status != "succeeded":
             return
-        jobs = _jobs(session, study)
-        failed = {link.name for link, job in jobs if job.status != "succeeded"}
-        held_out = {link.name for link, _ in jobs if link.part == "held_out"}
-        tests = {link.name: (link, job) for link, job in jobs if link.part == "test" and link.name not in failed}
+        roster = Roster(session, study)
         # With a contender's file deleted, or a result of the wrong length, the test examples must choose.
         with suppress(FlatnessError, ValueError):
-            losses = {name: _losses(session, job) for name, (_, job) in tests.items()}
-            due = [tests[name] for name in contenders(losses) if name not in held_out]
+            due = [roster.tests[name] for name in due_for_held_out(roster.checkpoints(), roster.test_losses)]
             for _, job in due:
                 checkpoint_row(session, study.project, job.checkpoint)
             for link, job in due:
@@ -120,40 +119,44 @@ class Studies:
         with self._database.write() as session:
             files = needed_files(session)
             for study in session.scalars(unfinished).all():
-                for link, job in _jobs(session, study):
+                for link, job in jobs_of(session, study):
                     is_outdated = job.result and job.result["provenance"].get("engine") != engine_revision()
                     # If its dataset or its checkpoint was deleted, the result is all there is.
                     if is_outdated and job.dataset_sha256 in files:
                         with suppress(FlatnessError):
                             link.job = self._queue.enqueue(session, Order.of(job), Purpose.STUDY, was_admitted=True).id
 
-    def _train(self, project: str, request: StudyRequest) -> Dataset | None:
+    def _parts(self, project: str, request: StudyRequest, name: str) -> dict[str, Any]:
+        test = self._datasets.for_work(project, name, request.split)
+        train = self._train(project, request, test)
+        parts: dict[str, Any] = {}
+        sizes = test.examples, train.examples if train else None
+        for part, settings in plan_parts(Settings.of(request), *sizes, usual_epsilon(test.name)).items():
+            dataset = train if train and part == "train" else test
+            self._queue.require_modest(settings)
+            parts[part] = {"dataset": dataset.name, "dataset_sha256": dataset.sha256, "settings": settings.model_dump()}
+        return parts
+
+    def _train(self, project: str, request: StudyRequest, test: Dataset) -> Dataset | None:
         if request.train_dataset is None:
             return None
         name, splits = dataset_name(request.train_dataset), self._datasets.splits(project, request.train_dataset)
         # Training examples under a name of their own are often uploaded with the default split.
-        is_alone = len(splits) == 1 and name not in (*BUILT_IN, dataset_name(request.dataset))
+        is_alone = len(splits) == 1 and name not in (*BUILT_IN, test.name)
         return self._datasets.for_work(project, name, request.train_split or (splits[0].split if is_alone else "train"))
 
     def _add(self, session: Session, study: StudyRow, entry: StudyEntry) -> None:
-        name = entry.name or checkpoint_row(session, study.project, entry.checkpoint).name
-        named = select(StudyJobRow.name, JobRow.checkpoint).filter_by(study=study.id, part="test").join(JobRow)
-        present: dict[str, str] = dict(session.execute(named).all())
-        if present.get(name) == entry.checkpoint:
-            return  # a repeated request
-        if name in present:
-            raise FlatnessError("name_taken", f"The study has another checkpoint named {name!r}. Give a `name`.", 409)
-        if len(present) >= MOST_CHECKPOINTS:
-            raise FlatnessError("job_too_large", f"A study takes at most {MOST_CHECKPOINTS} checkpoints.", 413)
-        for part in (part for part in study.parts if part != "held_out"):
-            job = self._queue.enqueue(session, _order(study, part, entry.checkpoint), Purpose.STUDY)
-            labels = labels_in(name) | entry.labels
-            session.add(StudyJobRow(study=study.id, name=name, labels=labels, part=part, job=job.id))
+        if entry.checkpoint and not study.parts:
+            raise no_data()
+        if (key := admit(session, study, entry)) and entry.checkpoint:
+            for part in (part for part in study.parts if part != "held_out"):
+                job = self._queue.enqueue(session, _order(study, part, entry.checkpoint), Purpose.STUDY)
+                session.add(StudyJobRow(study=study.id, name=key, labels=entry.labels, part=part, job=job.id))
 
     def _close(self, session: Session, study: StudyRow, *, cancel: bool) -> None:
         if cancel and not _shown(session, study).is_finished:
             study.cancelled = True
-            for _, job in _jobs(session, study):
+            for _, job in jobs_of(session, study):
                 self._queue.release(session, job)
             # Else the contenders would count as failed, and the choice would fall to the others.
             session.execute(delete(StudyJobRow).filter_by(study=study.id, part="held_out"))
@@ -169,52 +172,30 @@ def _order(study: StudyRow, part: str, checkpoint: str) -> Order:
     return Order(study.project, checkpoint, plan["dataset"], plan["dataset_sha256"], settings, study.device)
 
 
-def _losses(session: Session, job: JobRow) -> list[float]:
-    """Each example's robust loss."""
-    losses: list[float] = session.scalars(select(DetailRow.per_example["robust_loss"]).filter_by(id=job.id)).one()
-    return losses
-
-
-def _jobs(session: Session, study: StudyRow) -> Sequence[tuple[StudyJobRow, JobRow]]:
-    return session.execute(
-        select(StudyJobRow, JobRow).filter_by(study=study.id).join(JobRow).order_by(StudyJobRow.id)
-    ).all()
-
-
 def _shown(session: Session, study: StudyRow) -> Study:
-    query = select(StudyJobRow.part, JobRow.status, JobRow.progress).filter_by(study=study.id).join(JobRow)
-    states = session.execute(query).all()
+    columns = (StudyJobRow.name, StudyJobRow.part, JobRow.status, JobRow.progress)
+    states = session.execute(select(*columns).filter_by(study=study.id).join(JobRow)).all()
     statuses, parts = {state.status for state in states}, [state.part for state in states]
     status: Status = "succeeded"
+    error = None
     if study.cancelled:
         status = "cancelled"
     elif study.open or not statuses.isdisjoint(UNFINISHED):
         status = "queued" if statuses == {"queued"} else "running"
+    elif len({state.name for state in states if state.status != "succeeded"}) == parts.count("test"):
+        error = total_failure((entry.name, entry.error) for entry in Roster(session, study).checkpoints())
+        status = "failed" if error else status
     progress = joint_progress([(state.status, state.progress) for state in states])
     # Any checkpoint may need held-out examples. Once the contenders are known, the others' share counts as done.
     if most := parts.count("test") * len(study.parts):
-        spared = most - len(states) if "held_out" in parts or status == "succeeded" else 0
+        spared = most - len(states) if "held_out" in parts else 0
         progress.fraction = (progress.fraction * len(states) + spared) / most
+    if status in ("succeeded", "failed"):
+        progress.fraction = 1
     return Study(
         **{name: getattr(study, name) for name in ("id", "created", "name", "dataset", "open")},
         status=status,
-        checkpoints=parts.count("test"),
+        error=error.problem if error else None,
+        checkpoints=parts.count("test") + len(study.given),
         progress=progress,
-    )
-
-
-def _result(session: Session, study: StudyRow) -> StudyResult:
-    fields: dict[str, dict[str, object]] = {}
-    tests, jobs = {}, _jobs(session, study)
-    for link, job in jobs:
-        entry = fields.setdefault(link.name, {"name": link.name, "labels": link.labels})
-        entry[link.part] = job.result
-        if error := failure_of(job):
-            entry.setdefault("error", error.problem)
-        if link.part == "test":
-            tests[link.name] = job
-    return summarise(
-        [StudiedCheckpoint.model_validate(entry) for entry in fields.values()],
-        lambda name: _losses(session, tests[name]),
-        has_ended=not study.open and all(job.status not in UNFINISHED for _, job in jobs),
     )

@@ -12,7 +12,7 @@ from flatness.errors import FlatnessError, exiting_on_errors
 
 cli = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for command in (measuring.measure, checking.check, measuring.landscape, studying.study):
+for command in (measuring.measure, checking.check, measuring.landscape, studying.study, studying.compare):
     cli.command(rich_help_panel="Measure")(command)
 for group in resources.GROUPS:
     cli.add_typer(group, rich_help_panel="Stored on a server")

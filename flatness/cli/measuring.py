@@ -1,5 +1,7 @@
 """The commands that measure one model by itself."""
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,10 +16,12 @@ from flatness.cli.options import (
     Models,
     Plot,
     WorkServer,
+    given,
     with_options_of,
 )
 from flatness.cli.working import working
-from flatness.decisions.studies.naming import names_of
+from flatness.decisions.several import with_one_epsilon
+from flatness.decisions.studies.members import by_name
 from flatness.reports import wording
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
@@ -60,8 +64,14 @@ def landscape(
     **options: Any,
 ) -> None:
     """The loss along a direction through the weights. Several checkpoints share one plot."""
+    named = by_name(models)
     with working("landscape", server, LandscapeSettings, options, device, plot, models) as work:
-        landscapes = {name: work(model, dataset) for name, model in zip(names_of(models), models, strict=True)}
+        chosen = given(options)
+        if len(named) > 1:
+            with flatness.Client(server) if server else nullcontext(flatness) as doer:
+                pilot = partial(doer.measure, device=device)
+                chosen = with_one_epsilon(pilot, named, dataset, chosen, work.keywords["on_progress"])
+        landscapes = {name: work(model, dataset, **chosen) for name, model in named.items()}
     if as_json:
         print_json(landscapes if len(models) > 1 else next(iter(landscapes.values())))
     else:

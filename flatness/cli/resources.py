@@ -22,7 +22,6 @@ from flatness.cli.options import (
     with_options_of,
 )
 from flatness.decisions.gate.local import LocalBaselines
-from flatness.decisions.studies.naming import label_value
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.subjects import Subjects, names_among
@@ -116,16 +115,15 @@ def delete_dataset(name: str, split: str = "test", server: Server = None) -> Non
 def add_to_study(
     identifier: Annotated[str, Argument(metavar="ID")],
     file: str,
-    name: Annotated[str | None, Option(help="Default: the file's.")] = None,
+    name: Annotated[str | None, Option(help="Default: what tells its path from the others.")] = None,
     label: LabelPairs = None,
     shape: ImageShape = None,
     server: Server = None,
     **options: Any,
 ) -> None:
-    """Add a checkpoint to an open study."""
-    labels = {key: label_value(str(value)) for key, value in labels_of(label).items()}
+    """Add a checkpoint, or a file of `measure --json`, to an open study."""
     with flatness.Client(server) as client:
-        print_json(client.studies.add(identifier, file, name, labels, **exporting(shape, options)))
+        print_json(client.studies.add(identifier, file, name, labels_of(label), **exporting(shape, options)))
 
 
 @tokens.command("create")

@@ -1,5 +1,6 @@
 """The commands for many checkpoints."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,8 +21,7 @@ from flatness.cli.options import (
 from flatness.cli.working import working
 from flatness.decisions.studies.naming import names_of, read_labels
 from flatness.errors import FlatnessError
-from flatness.reports import studies
-from flatness.reports.studies import study_csv
+from flatness.reports import rankings, studies
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.settings import Settings
@@ -30,7 +30,7 @@ from flatness.schema.settings import Settings
 @with_options_of(Building, Decoding, Settings)
 def study(
     models: Models,
-    dataset: Dataset,
+    dataset: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="As for measure. Results need none.")] = None,
     train_dataset: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="For the generalisation gap.")] = None,
     labels: Annotated[Path | None, Option(metavar="FILE", help='JSON: {"checkpoint name": {"lr": 0.1}}.')] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write a row per checkpoint.")] = None,
@@ -40,23 +40,58 @@ def study(
     plot: Plot = None,
     **options: Any,
 ) -> None:
-    """Many checkpoints: the generalisation gap, where to stop early, and how flatness correlates."""
+    """Runs and their checkpoints, or files of `measure --json`: where to stop early, and which method is better."""
     writable(csv)
     by_name = read_labels(labels, names_of(models)) if labels else None
     with working("study", server, Settings, options, device, plot, []) as work:
         result = work(models, dataset, train_data=train_dataset, labels=by_name)
-    errors = {entry.name: FlatnessError.from_problem(entry.error) for entry in result.checkpoints if entry.error}
-    if len(errors) == len(result.checkpoints):
-        raise next(error.about(name) for name, error in errors.items())
     if as_json:
         print_json(result)
     else:
-        show(
-            *studies.study_tables(result),
-            *(f"{name}: {e}" for name, e in errors.items()),
-            studies.study_sentence(result),
-        )
+        link = result.url and f"Its page is {result.url}"
+        show(*studies.study_tables(result), *studies.study_notes(result), studies.study_sentence(result), link)
     if csv:
-        csv.write_text(study_csv(result), "utf-8", newline="")
+        csv.write_text(studies.study_csv(result), "utf-8", newline="")
     if plot:
         flatness.plot(result, plot)
+
+
+@with_options_of(Building, Decoding, Settings)
+def compare(
+    models: Models,
+    dataset: Dataset,
+    own: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL:OPTION=VALUE", help="For one model, as in a.pt:normalize=cifar10. Repeatable."),
+    ] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write a row per model.")] = None,
+    server: WorkServer = None,
+    device: Device = None,
+    as_json: AsJson = False,
+    plot: Plot = None,
+    **options: Any,
+) -> None:
+    """Unrelated models on the same examples: ranked, with paired differences."""
+    writable(csv)
+    by_model = _own_options(own or [])
+    with working("compare", server, Settings, options, device, plot, []) as work:
+        ranking = work(models, dataset, own=by_model)
+    if as_json:
+        print_json(ranking)
+    else:
+        show(*rankings.ranking_tables(ranking), *rankings.ranking_notes(ranking))
+    if csv:
+        csv.write_text(rankings.ranking_csv(ranking), "utf-8", newline="")
+    if plot:
+        flatness.plot(ranking, plot)
+
+
+def _own_options(texts: list[str]) -> dict[str, dict[str, str]]:
+    own: dict[str, dict[str, str]] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(.+?):([a-z_-]+)=(.+)", text)):
+            raise FlatnessError(
+                "invalid_request", f"--own {text[:100]!r} must be MODEL:OPTION=VALUE, as in a.pt:normalize=cifar10."
+            )
+        own.setdefault(match[1], {})[match[2].replace("-", "_")] = match[3]
+    return own

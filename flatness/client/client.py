@@ -1,4 +1,4 @@
-"""The library's four functions, done by a server."""
+"""The library's functions, done by a server."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,20 +17,35 @@ from flatness.client.collections import (
     Studies,
     Tokens,
     Works,
+    uploaded,
 )
 from flatness.client.connection import Connection
 from flatness.decisions.gate.local import is_baseline_name
 from flatness.decisions.gate.runs import listed, run_of
-from flatness.decisions.studies.naming import names_of
+from flatness.decisions.several import compared, rereadable, with_one_epsilon
+from flatness.decisions.studies.members import Measured, by_name, measured_entries, no_data
+from flatness.decisions.studies.naming import labels_for
 from flatness.errors import FlatnessError, cancelled, concerning
 from flatness.schema.checks import Comparison, Policy
 from flatness.schema.datasets import Data, settings_in
 from flatness.schema.keywords import LandscapeKeywords, MeasureKeywords, showing
 from flatness.schema.models import is_on_a_hub
-from flatness.schema.results import Landscape, OnProgress, Result
-from flatness.schema.service import CheckRequest, Cleaned, Job, JobRequest, LandscapeRequest, StudyRequest, Work, Worker
+from flatness.schema.rankings import Ranking
+from flatness.schema.results import Landscape, Measurement, OnProgress, Result
+from flatness.schema.service import (
+    MOST_ENTRIES,
+    CheckRequest,
+    Cleaned,
+    Job,
+    JobRequest,
+    LandscapeRequest,
+    StudyEntry,
+    StudyRequest,
+    Work,
+    Worker,
+)
 from flatness.schema.settings import MOST_EXAMPLES, LandscapeSettings, Options, ResolvedSettings, Settings
-from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
+from flatness.schema.studies import Labels, StudyResult
 from flatness.subjects import Model, Subjects, name_of, names_among
 
 if TYPE_CHECKING:
@@ -40,7 +55,7 @@ if TYPE_CHECKING:
 class Client:
     """`server` and `token` default to FLATNESS_SERVER and FLATNESS_TOKEN, or to a server on this machine.
 
-    The four methods that wait for a result take what the library's functions take, and an uploaded dataset's name. A
+    The methods that wait for a result take what the library's functions take, and an uploaded dataset's name. A
     model that is no TorchScript or `torch.export` file is built and exported here, which needs torch.
     """
 
@@ -114,42 +129,58 @@ class Client:
         return result
 
     @showing(Settings)
-    def study(
+    def compare(
         self,
         models: Sequence[File] | Mapping[str, Model],
         data: Data,
         *,
+        own: Mapping[str, Mapping[str, Any]] | None = None,
+        device: str | None = None,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[MeasureKeywords],
+    ) -> Ranking:
+        return compared(partial(self._measurement, device=device), models, data, own, options, on_progress)
+
+    @showing(Settings)
+    def study(
+        self,
+        models: Sequence[File] | Mapping[str, Model | Measured],
+        data: Data | None = None,
+        *,
         train_data: Data | None = None,
-        labels: Mapping[str, Labels] | None = None,
+        labels: Mapping[str, Mapping[str, Any]] | None = None,
         device: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Unpack[MeasureKeywords],
     ) -> StudyResult:
-        title = "study"
-        if not isinstance(models, Mapping):
-            folders = [Path(model).absolute().parent for model in models if not is_on_a_hub(model)]
-            models = dict(zip(names_of(models), models, strict=True))
-            title = (folders and Path(os.path.commonpath(folders)).name) or title
-        subjects = Subjects(models.values(), options)
-        asked = settings_in(Settings, subjects.options)
-        test = self._source(data, subjects, asked)
-        fields, entries, refused = _fields(asked, device) | {"dataset": test.sent(partial(_parts, asked))}, [], []
-        if train_data is not None:
-            train = self._source(train_data, subjects, asked.changed(split="train"))
-            fields["train_dataset"] = train.sent(lambda _: _parts(asked, MOST_EXAMPLES)[:1])
-        for name, model in models.items():
-            entry = {"name": name, "labels": (labels or {}).get(name, {})}
-            try:
-                entries.append(entry | {"checkpoint": test.checkpoint_of(model)})
-            except FlatnessError as error:
-                if error.status not in (413, 422):  # else it is about this file, which fails alone
-                    raise
-                refused.append(StudiedCheckpoint(**entry, error=error.problem))
+        members = by_name(models)
+        labelled, fields = labels_for(labels, [*members]), {"name": _title(models)}
+        # Results are large, so each goes in a request of its own.
+        entries, at_once = measured_entries(members, labelled), 0
         if not entries:
-            return StudyResult(checkpoints=refused)
-        request = StudyRequest.parse(fields | {"name": title, "checkpoints": entries})
-        result: StudyResult = self._result(self.studies, self.studies.submit(request), on_progress)
-        return result.model_copy(update={"checkpoints": [*result.checkpoints, *refused]})
+            if data is None:
+                raise no_data()
+            data = rereadable(data)
+            chosen = with_one_epsilon(partial(self.measure, device=device), members, data, options, on_progress)
+            subjects = Subjects(members.values(), chosen)
+            asked = settings_in(Settings, subjects.options)
+            test = self._source(data, subjects, asked)
+            fields |= _fields(asked, device) | {"dataset": test.sent(partial(_parts, asked))}
+            if train_data is not None:
+                train = self._source(train_data, subjects, asked.changed(split="train"))
+                fields["train_dataset"] = train.sent(lambda _: _parts(asked, MOST_EXAMPLES)[:1])
+            for name, model in members.items():
+                upload = uploaded(partial(test.checkpoint_of, model))
+                entries.append(StudyEntry.parse(upload | {"name": name, "labels": labelled[name]}))
+            at_once = MOST_ENTRIES
+        first, rest = entries[:at_once], entries[at_once:]
+        study = self.studies.submit(StudyRequest.parse({**fields, "checkpoints": first, "open": bool(rest)}))
+        for entry in rest:
+            self.studies.enter(study.id, entry)
+        if rest:
+            self.studies.close(study.id)
+        result: StudyResult = self._result(self.studies, study, on_progress)
+        return result
 
     def workers(self) -> list[Worker]:
         return [Worker.model_validate(worker) for worker in self.connection.request("GET", "/v1/workers").json()]
@@ -157,6 +188,13 @@ class Client:
     def clean_up(self, older_than_days: float, *, dry_run: bool = False) -> Cleaned:
         request = {"older_than_days": older_than_days, "dry_run": dry_run}
         return Cleaned.model_validate(self.connection.request("POST", "/v1/cleanup", json=request).json())
+
+    def _measurement(
+        self, model: Model, data: Data, device: str | None, on_progress: OnProgress | None, **options: Any
+    ) -> Measurement:
+        job = self.jobs.submit(JobRequest.parse(self._job(Settings, model, data, device, options)))
+        self._result(self.jobs, job, on_progress)
+        return self.jobs.measurement(job.id)
 
     def _result(self, works: Works[AnyWork], work: AnyWork, on_progress: OnProgress | None) -> Any:
         self.on_submitted(work)
@@ -189,6 +227,13 @@ class Client:
             "dataset": dataset,
             "checkpoint": source.checkpoint_of(model),
         }
+
+
+def _title(models: Sequence[File] | Mapping[str, object]) -> str:
+    """The folder that holds the files."""
+    paths = () if isinstance(models, Mapping) else by_name(models).values()
+    folders = [Path(path).absolute().parent for path in paths if not is_on_a_hub(path)]
+    return (Path(os.path.commonpath(folders)).name if folders else "") or "study"
 
 
 def _fields(settings: Options, device: str | None) -> dict[str, Any]:

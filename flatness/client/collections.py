@@ -3,7 +3,8 @@
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
@@ -12,10 +13,13 @@ from pydantic import BaseModel
 
 from flatness.client.connection import Connection
 from flatness.decisions.gate.runs import listed, run_of
+from flatness.decisions.studies.members import Measured, measured_fields
+from flatness.decisions.studies.naming import path_of
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256, first_bytes
 from flatness.schema.datasets import Data, Decoding
-from flatness.schema.models import Building, is_on_a_hub
+from flatness.schema.models import Building
+from flatness.schema.rankings import Ranking
 from flatness.schema.results import Measurement, OnProgress, Progress
 from flatness.schema.service import (
     Baseline,
@@ -44,6 +48,16 @@ from flatness.subjects import Model, Shape, Subjects, name_of, names_among
 Item = TypeVar("Item", bound=BaseModel)
 AnyWork = TypeVar("AnyWork", bound=Work)
 File = str | os.PathLike[str]
+
+
+def uploaded(upload: Callable[[], str]) -> dict[str, Any]:
+    """For a study's entry: the checkpoint's id, or the error of a file that fails alone."""
+    try:
+        return {"checkpoint": upload()}
+    except FlatnessError as error:
+        if error.status not in (413, 422):
+            raise
+        return {"error": error.problem}
 
 
 class Collection(Generic[Item]):
@@ -147,6 +161,11 @@ class Jobs(Works[Job]):
         response = self._connection.request("GET", self._at(identifier, "/measurement"))
         return Measurement.model_validate_json(response.content)
 
+    def compare(self, identifiers: Sequence[str]) -> Ranking:
+        """Rank the models of finished measurements."""
+        response = self._connection.request("GET", "/v1/comparison", params={"job": [*identifiers]})
+        return Ranking.model_validate_json(response.content)
+
 
 class Checks(Works[Check]):
     kind, path = Check, "/v1/checks"
@@ -162,17 +181,30 @@ class Studies(Works[Study]):
         return self._submit(request)
 
     def add(
-        self, identifier: str, file: Model, name: str | None = None, labels: Labels | None = None, **exporting: Any
+        self,
+        identifier: str,
+        file: Model | Measured,
+        name: str | None = None,
+        labels: Mapping[str, Any] | None = None,
+        **exporting: Any,
     ) -> Study:
-        """Upload a checkpoint into an open study. `exporting` is as for `checkpoints.upload`."""
-        checkpoint = Checkpoints(self._connection).upload(file, **exporting)
-        entry = StudyEntry.parse(
-            {
-                "checkpoint": checkpoint.id,
-                "name": name or (name_of(file) if is_on_a_hub(file) else Path(name_of(file)).stem),
-                "labels": labels or {},
-            }
-        )
+        """Add a checkpoint or its result to an open study. `exporting` is as for `checkpoints.upload`.
+
+        A file that is refused raises its error, and is in the study with it until another takes its name.
+        """
+        model: Any = file
+        fields = measured_fields(file)
+        path = path_of(file) if isinstance(file, str | os.PathLike) else None
+        name = name or (None if path or fields else name_of(model))
+        fields = fields or uploaded(lambda: Checkpoints(self._connection).upload(model, **exporting).id)
+        entry = StudyEntry.parse(fields | {"name": name, "path": None if name else path, "labels": labels})
+        if not entry.error:
+            return self.enter(identifier, entry)
+        with suppress(FlatnessError):
+            self.enter(identifier, entry)
+        raise FlatnessError.from_problem(entry.error)
+
+    def enter(self, identifier: str, entry: StudyEntry) -> Study:
         return self._call("POST", self._at(identifier, "/checkpoints"), entry)
 
     def close(self, identifier: str) -> Study:

@@ -20,7 +20,7 @@ from flatness.schema.settings import (
     Settings,
     SplitName,
 )
-from flatness.schema.studies import Labels, Name, StudyResult
+from flatness.schema.studies import Labels, Name, StudyLabels, StudyResult
 
 Item = TypeVar("Item")
 
@@ -42,6 +42,7 @@ BaselineName = Annotated[
     explained("a name of up to 63 letters, digits, dots, hyphens and underscores"),
 ]
 
+MOST_ENTRIES = 300  # of a study, in one request
 EXAMPLE_ID = "9f2c" * 16
 
 
@@ -221,9 +222,30 @@ class Baseline(Resource):
 
 
 class StudyEntry(Request):
-    checkpoint: Sha256
-    name: Name | None = Field(None, description="Unique in the study. Default: the upload's name.")
-    labels: Labels = Field({}, description="`epoch` orders a run. The others are hyper-parameters.")
+    """An upload to measure, a result that was measured elsewhere, or the error of a file that was refused."""
+
+    checkpoint: Sha256 | None = None
+    test: Result | None = Field(None, description="In place of `checkpoint`: its result on test examples.")
+    train: Result | None = Field(None, description="With `test`, for the robust generalisation gap.")
+    robust_losses: list[float] | None = Field(None, description="Of each example of `test`, to pair differences.")
+    error: ProblemDetails | None = Field(None, description="In place of `checkpoint`: why it could not be uploaded.")
+    name: Name | None = Field(None, description="Unique in the study. Default: what tells its `path` from the others.")
+    path: Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=1000)] | None = Field(
+        None, description="Where the file came from. Default: the upload's name."
+    )
+    labels: StudyLabels = Field({}, description="`epoch` orders a run, and `seed` tells a method's runs apart.")
+
+    @model_validator(mode="after")
+    def _is_one_thing(self) -> Self:
+        if sum(each is not None for each in (self.checkpoint, self.test, self.error)) != 1:
+            raise ValueError("Give one of `checkpoint`, `test` and `error`.")
+        if not (self.checkpoint or self.name or self.path):
+            raise ValueError("An entry without a `checkpoint` needs a `name`.")
+        if (self.train or self.robust_losses) and not self.test:
+            raise ValueError("`train` and `robust_losses` go with `test`.")
+        if self.test and self.robust_losses is not None and len(self.robust_losses) != self.test.settings.examples:
+            raise ValueError("`robust_losses` must have one value for each example of `test`.")
+        return self
 
 
 class StudyRequest(Settings):
@@ -240,11 +262,11 @@ class StudyRequest(Settings):
     )
 
     name: Name = "study"
-    dataset: Handle
+    dataset: Handle | None = Field(None, description="A study of results needs none.")
     train_dataset: Handle | None = Field(None, description="For the robust generalisation gap.")
     train_split: SplitName | None = Field(None, description="Default: `train`, or an upload's only split.")
     device: Annotated[Device, one_of(Device)] = "any"
-    checkpoints: list[StudyEntry] = Field([], max_length=300)
+    checkpoints: list[StudyEntry] = Field([], max_length=MOST_ENTRIES)
     open: bool = Field(False, description="Take more checkpoints, until the study is closed.")
 
 
@@ -252,7 +274,7 @@ class Study(Work):
     """`result` grows as checkpoints are measured. A listing leaves it out."""
 
     name: str
-    dataset: str
+    dataset: str = Field(description="Empty for a study of results that names none.")
     open: bool
     checkpoints: int
     result: StudyResult | None = None

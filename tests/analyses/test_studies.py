@@ -1,6 +1,5 @@
 import csv
 import io
-from pathlib import Path
 from statistics import correlation
 from xml.etree import ElementTree
 
@@ -11,7 +10,6 @@ from torch import nn
 
 import flatness
 from examples.network import trained
-from flatness.decisions.studies.naming import labels_in, names_of
 from flatness.decisions.studies.parts import plan_parts
 from flatness.reports.studies import study_csv
 from flatness.schema.settings import Settings
@@ -27,13 +25,14 @@ def study(fashion):
     for epoch, confidence in ((4, 4), (1, 0.2), (2, 0.8), (3, 2), (5, torch.nan)):
         models[f"epoch-{epoch}"] = network = trained(100)
         network.head.weight.data *= confidence
-    labels = {name: {"note": HOSTILE, "wide": name == "epoch-1"} for name in models}
+    labels = {name: {"note": HOSTILE} for name in models}
     return flatness.study(
         models,
         (fashion[0][:80], fashion[1][:80]),
         train_data=TRAIN_DATA,
         labels=labels,
         measures="average_flatness",
+        sweeps=1,
         **QUICK,
     )
 
@@ -54,10 +53,7 @@ def test_a_study_finds_the_best_epoch_and_the_growing_gap(study):
     assert first.pearson.value == pytest.approx(
         correlation(gaps, [each.test.average_flatness.value for each in measured])
     )
-    assert [(group.label, group.value, group.checkpoints) for group in study.by_label] == [
-        ("wide", False, 3),
-        ("wide", True, 1),
-    ]
+    assert (first.runs, first.pearson.low, first.pearson.high) == (1, -1, 1)
 
 
 def test_held_out_examples_go_only_to_checkpoints_that_could_be_the_best():
@@ -80,6 +76,9 @@ def test_held_out_examples_go_only_to_checkpoints_that_could_be_the_best():
     found = flatness.study({name: models[name] for name in ("poor", "good")}, data, **options)
     assert (found.best, found.best_chosen_on) == ("good", "test")
     assert not any(entry.held_out for entry in found.checkpoints)
+    runs = {"a/1": "lucky", "a/2": "good", "b/1": "poor", "b/2": "poor"}
+    found = flatness.study({name: models[kind] for name, kind in runs.items()}, data, **options)
+    assert [(run.best, run.best_chosen_on) for run in found.runs] == [("a/2", "held_out"), ("b/1", "held_out")]
 
 
 def test_the_csv_has_a_row_each_and_no_formula(study):
@@ -88,6 +87,8 @@ def test_the_csv_has_a_row_each_and_no_formula(study):
     assert [row["best"] for row in rows].count("True") == 1
     assert rows[0]["label_note"] == f"'{HOSTILE}"
     assert rows[4]["error"] == "non_finite_weights"
+    failed = study.model_copy(update={"checkpoints": study.checkpoints[4:]})
+    assert study_csv(failed).splitlines()[0] == ",".join(rows[0])
 
 
 @pytest.mark.parametrize(
@@ -108,21 +109,6 @@ def test_held_out_examples_follow_the_sample_and_are_never_tested(available, ask
     assert (parts["test"].examples, getattr(parts.get("held_out"), "examples", None)) == (tested, held)
 
 
-def test_names_and_labels_come_from_the_paths():
-    names = names_of(
-        [
-            Path("runs/lr=0.1/epoch-035.pt"),
-            Path("runs/lr=1e-3,opt=adam/epoch=7-step=900.ckpt"),
-            Path("runs/ema/last.pt"),
-        ]
-    )
-    assert [labels_in(name) for name in names] == [
-        {"lr": 0.1, "epoch": 35},
-        {"lr": 0.001, "opt": "adam", "epoch": 7, "step": 900},
-        {"run": "ema"},
-    ]
-
-
 def test_every_kind_of_result_can_be_drawn(tmp_path, study):
     model, options = small_cnn(), {"allow_chance": True, "normalize": "none"}
     data = labelled_by(model)
@@ -132,7 +118,8 @@ def test_every_kind_of_result_can_be_drawn(tmp_path, study):
     for subject in (study, {HOSTILE: result, "模型": result}, {HOSTILE: surface}):
         flatness.plot(subject, tmp_path / "plot.svg", "dark")
         assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
-    flatness.plot(flatness.check(model, data, baseline=small_cnn(1), **options), tmp_path / "plot.png")
+    brief = options | {"epsilon": 0.001, "measures": "robust_loss", "policy": {"looks": 1}}
+    flatness.plot(flatness.check(model, data, baseline=small_cnn(1), **brief), tmp_path / "plot.png")
     with Image.open(tmp_path / "plot.png") as image:
         assert len(image.convert("L").getcolors()) > 50
     with refused("invalid_request", ".png"):

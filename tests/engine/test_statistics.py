@@ -42,3 +42,15 @@ def test_correlations_are_pearsons_and_spearmans():
     assert correlation(first, second, of_ranks=True).value == pytest.approx(stats.spearmanr(first, second).statistic)
     assert correlation(range(5), range(5), of_ranks=True).low < 0.5
     assert correlation(first, [1] * 6) is correlation([1, 2, 3], [1, 2, 4]) is None
+
+
+@pytest.mark.parametrize(("runs", "epochs"), [(3, 10), (8, 6), (20, 3)])
+def test_correlations_cover_although_the_checkpoints_of_a_run_are_alike(runs, epochs):
+    generator, groups = np.random.default_rng(0), np.arange(runs * epochs) // epochs
+    draws = generator.multivariate_normal([0, 0], [[1, 0.5], [0.5, 1]], (150, runs, epochs + 1))
+    samples = (draws[:, :, :1] + 0.5 * draws[:, :, 1:]).reshape(150, -1, 2).transpose(0, 2, 1)
+    assert coverage([correlation(*each) for each in samples], 0.5) < 0.9
+    assert 0.91 < coverage([correlation(*each, groups) for each in samples], 0.5) < 1
+    assert coverage([correlation(*each, groups, of_ranks=True) for each in samples], 6 / np.pi * np.arcsin(0.25)) > 0.91
+    alone = correlation(*samples[0], groups * 0)
+    assert (alone.low, alone.high) == (-1, 1)

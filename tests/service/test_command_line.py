@@ -67,12 +67,13 @@ def test_a_named_baseline_works_without_a_server(early):
 
 def test_a_study_and_a_landscape_write_their_files(service, tmp_path, early, late):
     (broken := early.with_name("epoch-200.pt")).write_text("version https://git-lfs")
-    (tmp_path / "labels.json").write_text('{"epoch-030": {"lr": 0.1}}', "utf-8-sig")
+    (tmp_path / "labels.json").write_text('{"epoch-030": {"lr": 0.1}, "epoch-100": {"lr": "0.1"}}', "utf-8-sig")
     environment = service.environment(server=service.url, examples=8, measures="robust_loss")
     files = ("--csv", "study.csv", "--plot", "study.svg", "--labels", "labels.json", "--train-dataset", TRAIN_DATA)
     study = run_flatness("study", early, late, broken, *DATA, *files, env=environment, cwd=tmp_path)
     assert "Stop early at epoch-030" in study.stdout
     assert "git_lfs_pointer" in study.stdout
+    assert f"{service.url}/studies/" in study.stdout
     assert "label_lr" in (tmp_path / "study.csv").read_text()
     lines = run_flatness(
         "landscape",

@@ -158,8 +158,9 @@ def test_a_training_script_adds_to_an_open_study_and_a_bad_checkpoint_fails_alon
     (tmp_path / "few.npz").write_bytes(FORMS["float64"](fashion[0][:100], fashion[1][:100]))
     client.datasets.upload("few", tmp_path / "few.npz")
     client.datasets.upload("few", TRAIN_DATA, split="train")
+    options = BRIEF | {"measures": "robust_loss"}
     study = service.http.post(
-        "/v1/studies", json={"dataset": "few", "train_dataset": "few", "open": True, **BRIEF}
+        "/v1/studies", json={"dataset": "few", "train_dataset": "few", "open": True, **options}
     ).json()["id"]
     for model in (late, early, early):
         client.studies.add(study, model)
@@ -168,7 +169,7 @@ def test_a_training_script_adds_to_an_open_study_and_a_bad_checkpoint_fails_alon
         client.studies.add(study, late, "epoch-030")
     assert client.studies.close(study).checkpoints == 3
     result = client.studies.wait(study).result
-    local = flatness.study([early, late], tmp_path / "few.npz", train_data=TRAIN_DATA, **BRIEF)
+    local = flatness.study([early, late], tmp_path / "few.npz", train_data=TRAIN_DATA, **options)
     assert [each.robust_loss_gap for each in result.checkpoints] == [
         *(each.robust_loss_gap for each in local.checkpoints),
         None,

@@ -1,117 +1,117 @@
 """What a study's measurements say together."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from math import inf
+from typing import Literal
 
 import numpy as np
 
-from flatness.decisions.studies.correlations import correlation
-from flatness.schema.figures import FIGURES, Estimate, figures_of
-from flatness.schema.results import Result
-from flatness.schema.studies import CORRELATED, Correlation, LabelGroup, StudiedCheckpoint, StudyResult
+from flatness.decisions.studies.correlations import correlations
+from flatness.decisions.studies.methods import by_label, methods_of
+from flatness.decisions.studies.parts import contenders
+from flatness.decisions.studies.runs import Place, arrange, grouped
+from flatness.schema.figures import Estimate
+from flatness.schema.studies import StudiedCheckpoint, StudiedRun, StudyResult
 from flatness.statistics import Mean
 
-CLOCKS = ("epoch", "step", "iteration")  # labels that say how far training has got; the others tell runs apart
+# The robust loss of each test example, for the checkpoint of that name. A result from elsewhere may have none.
+TestLosses = Callable[[str], Sequence[float] | None]
+Choice = tuple[StudiedCheckpoint | None, Literal["held_out", "test"]]
 
 
-def summarise(
-    checkpoints: Sequence[StudiedCheckpoint], test_losses: Callable[[str], list[float]], *, has_ended: bool = True
-) -> StudyResult:
-    """`test_losses` gives the per-example robust losses of the checkpoint with that name."""
-    entries = [_with_gap(checkpoint) for checkpoint in checkpoints]
-    if clock := clock_of([entry for entry in entries if not entry.error]):
-        entries.sort(key=lambda entry: at if isinstance(at := entry.labels.get(clock), int | float) else np.inf)
-    measured = [entry for entry in entries if entry.test and not entry.error]
-    # Until the end, a contender may still lack its held-out result.
-    has_held_out = has_ended and any(entry.held_out for entry in measured)
-    losses = {
-        entry.name: result.robust_loss.value
-        for entry in measured
-        if (result := entry.held_out if has_held_out else entry.test)
-    }
-    best = next((entry for entry in measured if losses.get(entry.name) == min(losses.values(), default=-1)), None)
-    last = [entry for entry in measured if run_of(entry) == run_of(best)][-1] if best else None
+def summarise(checkpoints: Sequence[StudiedCheckpoint], test_losses: TestLosses, *, final: bool = True) -> StudyResult:
+    """`checkpoints` have the labels that were given. Those in their names are added here."""
+    places, test_losses = arrange({entry.name: entry.labels for entry in checkpoints}), cache(test_losses)
+    placed = [_completed(entry, places[entry.name]) for entry in checkpoints]
+    placed.sort(key=lambda entry: places[entry.name].position or (inf, inf))
+    best, chosen_on = overall = _choice(placed, test_losses, final)
+    runs = [
+        _run(own, overall if best and best.run == name else _choice(own, test_losses, final), places, test_losses)
+        for name, own in grouped((e for e in placed if e.test and not e.error), lambda entry: entry.run).items()
+    ]
+    leading = next((run for run in runs if best and run.name == best.run), None)
+    entries = {entry.name: entry for entry in placed}
+    methods, contrasts = methods_of(runs, entries)
     return StudyResult(
-        checkpoints=entries,
+        checkpoints=placed,
+        final=final,
         best=best.name if best else None,
-        best_chosen_on="held_out" if has_held_out else "test",
+        best_chosen_on=chosen_on,
+        last=leading.last if leading else None,
+        last_minus_best=leading.last_minus_best if leading else None,
+        runs=runs,
+        methods=methods,
+        contrasts=contrasts,
+        correlations=list(correlations(placed)),
+        by_label=list(by_label(runs, entries)),
+    )
+
+
+def due_for_held_out(checkpoints: Sequence[StudiedCheckpoint], test_losses: TestLosses) -> list[str]:
+    """Those that could be the best of the study, or of their run, and have no held-out result yet."""
+    places, test_losses = arrange({entry.name: entry.labels for entry in checkpoints}), cache(test_losses)
+    ranked = [entry for entry in checkpoints if entry.is_ranked]
+    groups = (ranked, *grouped(ranked, lambda entry: places[entry.name].run).values())
+    close = {name for group in groups for name in _contenders(group, test_losses)}
+    return [entry.name for entry in ranked if entry.name in close and not entry.held_out]
+
+
+def _contenders(entries: Iterable[StudiedCheckpoint], test_losses: TestLosses) -> list[str]:
+    return contenders({entry.name: losses for entry in entries if (losses := test_losses(entry.name))})
+
+
+def _choice(entries: Sequence[StudiedCheckpoint], test_losses: TestLosses, final: bool) -> Choice:
+    ranked = [entry for entry in entries if entry.is_ranked]
+    lowest = min(ranked, key=lambda entry: _loss(entry).value, default=None)
+    # Until the end, a contender may still lack its held-out result.
+    if final and lowest and lowest.held_out:
+        close = _contenders((entry for entry in ranked if entry.held_out), test_losses)
+        held_out = [(e.held_out.robust_loss.value, e) for e in ranked if e.held_out and e.name in close]
+        if held_out:
+            return min(held_out, key=lambda pair: pair[0])[1], "held_out"
+    return lowest, "test"
+
+
+def _run(
+    entries: Sequence[StudiedCheckpoint], choice: Choice, places: Mapping[str, Place], test_losses: TestLosses
+) -> StudiedRun:
+    """`entries` are in order."""
+    best, chosen_on = choice
+    last = next((entry for entry in reversed(entries) if places[entry.name].position), None)
+    overfitting = None
+    if best and last and last.is_ranked:
+        if (ours := test_losses(last.name)) and (theirs := test_losses(best.name)):
+            overfitting = Mean.of(np.subtract(ours, theirs)).estimate()
+        else:
+            overfitting = Estimate(value=0, low=0, high=0) if last is best else _unpaired(_loss(last), _loss(best))
+    return StudiedRun(
+        name=entries[0].run,
+        method=entries[0].method,
+        checkpoints=[entry.name for entry in entries],
+        best=best.name if best else None,
+        best_chosen_on=chosen_on,
         last=last.name if last else None,
-        last_minus_best=(
-            Mean.of(np.subtract(test_losses(last.name), test_losses(best.name))).estimate() if best and last else None
-        ),
-        correlations=list(_correlations(measured)),
-        by_label=list(_by_label(measured)),
+        last_minus_best=overfitting,
     )
 
 
-def clock_of(entries: Sequence[StudiedCheckpoint]) -> str | None:
-    """The label that orders every checkpoint in time, if one does."""
-    numbered = (key for key in CLOCKS if all(isinstance(entry.labels.get(key), int | float) for entry in entries))
-    return next(numbered, None)
+def _completed(entry: StudiedCheckpoint, place: Place) -> StudiedCheckpoint:
+    fields: dict[str, object] = {"labels": place.labels, "run": place.run, "method": place.method}
+    if entry.test and entry.train:
+        gap = _unpaired(entry.test.robust_loss, entry.train.robust_loss)
+        fields |= {"robust_loss_gap": gap.value, "robust_loss_gap_interval": gap}
+    return entry.model_copy(update=fields)
 
 
-def run_of(entry: StudiedCheckpoint) -> str:
-    return (
-        ", ".join(f"{key}={value}" for key, value in sorted(entry.labels.items()) if key not in CLOCKS) or "unlabelled"
-    )
+def _loss(entry: StudiedCheckpoint) -> Estimate:
+    assert entry.test
+    return entry.test.robust_loss
 
 
-def flatness_of(result: Result | None, measure: str) -> Estimate | None:
-    if measure not in FIGURES:
-        return getattr(result and result.clean_flatness, measure.split("_")[1], None)
-    return getattr(result, measure, None)
-
-
-def _with_gap(entry: StudiedCheckpoint) -> StudiedCheckpoint:
-    if not (entry.test and entry.train):
-        return entry
-    train = entry.train.robust_loss
-    gap = _sum([entry.test.robust_loss, Estimate(value=-train.value, low=-train.high, high=-train.low)])
-    return entry.model_copy(update={"robust_loss_gap": gap.value, "robust_loss_gap_interval": gap})
-
-
-def _sum(terms: Sequence[Estimate]) -> Estimate:
-    """Of independent estimates: the two sides of their intervals add in quadrature."""
-    value = sum(term.value for term in terms)
-    below, above = np.linalg.norm([(term.value - term.low, term.high - term.value) for term in terms], axis=0)
+def _unpaired(first: Estimate, second: Estimate) -> Estimate:
+    """The difference of independent estimates: the sides of their intervals add in quadrature."""
+    value = first.value - second.value
+    sides = (first.value - first.low, first.high - first.value), (second.high - second.value, second.value - second.low)
+    below, above = np.linalg.norm(sides, axis=0)
     return Estimate(value=value, low=value - below, high=value + above)
-
-
-def _correlations(entries: Sequence[StudiedCheckpoint]) -> Iterator[Correlation]:
-    choices: Any = product(CORRELATED, ("test", "train"), ("robust_loss_gap", "robust_loss"))
-    for measure, part, against in choices:
-        pairs = [
-            (flatness.value, entry.robust_loss_gap if against == "robust_loss_gap" else entry.test.robust_loss.value)
-            for entry in entries
-            if entry.test and (flatness := flatness_of(getattr(entry, part), measure))
-        ]
-        columns = np.array([pair for pair in pairs if pair[1] is not None]).reshape(-1, 2).T
-        pearson, spearman = correlation(*columns), correlation(*columns, of_ranks=True)
-        if pearson and spearman:
-            yield Correlation(
-                measure=measure,
-                measured_on=part,
-                against=against,
-                pearson=pearson,
-                spearman=spearman,
-                checkpoints=columns.shape[1],
-            )
-
-
-def _by_label(entries: Sequence[StudiedCheckpoint]) -> Iterator[LabelGroup]:
-    for label in sorted({key for entry in entries for key in entry.labels} - {*CLOCKS}):
-        values = {entry.labels[label] for entry in entries if label in entry.labels}
-        for value in sorted(values, key=lambda value: (isinstance(value, str), value)) if len(values) > 1 else ():
-            results = [entry.test for entry in entries if entry.labels.get(label) == value]
-            means = {
-                figure: _mean([getattr(result, figure) for result in results])
-                for figure in ("robust_loss", *figures_of("flatness"))
-            }
-            yield LabelGroup(label=label, value=value, checkpoints=len(results), **means)
-
-
-def _mean(estimates: Sequence[Estimate | None]) -> Any:
-    """They share their examples and draws, so their errors do not average out."""
-    rows = [(each.value, each.low, each.high) for each in estimates if each]
-    return Estimate(**dict(zip(("value", "low", "high"), np.mean(rows, 0), strict=True))) if rows else None

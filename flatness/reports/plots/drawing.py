@@ -15,15 +15,17 @@ from flatness.errors import FlatnessError
 from flatness.reports.plots.checks import draw_comparison, draw_history
 from flatness.reports.plots.formats import plot_format
 from flatness.reports.plots.landscapes import draw_landscapes
+from flatness.reports.plots.rankings import draw_ranking
 from flatness.reports.plots.results import draw_results
 from flatness.reports.plots.studies import draw_study
 from flatness.schema.checks import Comparison
+from flatness.schema.rankings import Ranking
 from flatness.schema.results import Landscape, Result
 from flatness.schema.service import Check
 from flatness.schema.studies import StudyResult
 
 # A mapping puts several results, or several landscapes, on one plot under its keys.
-Subject = Result | Landscape | Mapping[str, Result | Landscape] | StudyResult | Comparison | Sequence[Check]
+Subject = Result | Landscape | Mapping[str, Result | Landscape] | StudyResult | Ranking | Comparison | Sequence[Check]
 
 THEMES = {"light": ("#ffffff", "#1c2330", "#e3e7ee"), "dark": ("#171c24", "#dfe5ee", "#2c3442")}  # paper, ink, grid
 
@@ -47,6 +49,8 @@ def rendered(subject: Subject, image_format: str, theme: str = "light") -> bytes
 def _draw(figure: Figure, subject: Subject) -> None:
     if isinstance(subject, StudyResult):
         return draw_study(figure, subject)
+    if isinstance(subject, Ranking):
+        return draw_ranking(figure, subject)
     if isinstance(subject, Comparison):
         return draw_comparison(figure, subject)
     if isinstance(subject, Sequence):

@@ -1,7 +1,7 @@
 """What several plots draw."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -10,6 +10,9 @@ from matplotlib.ticker import PercentFormatter
 
 from flatness.reports.wording import TITLES
 from flatness.schema.figures import Estimate, figures_of
+from flatness.schema.studies import OverRuns
+
+Bounded = Estimate | OverRuns
 
 PANEL_INCHES = (4.2, 3.2)
 
@@ -21,20 +24,34 @@ def panels(figure: Figure, count: int, most_columns: int = 3) -> list[Axes]:
     return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def band(axes: Axes, places: Sequence[Any], estimates: Sequence[Estimate | None], label: str, **style: Any) -> None:
+def band(axes: Axes, places: Sequence[Any], estimates: Sequence[Bounded | None], label: str, **style: Any) -> None:
     """A line through estimates, with their intervals shaded."""
-    known = [(place, *dict(Estimate(**dict(e))).values()) for place, e in zip(places, estimates, strict=True) if e]
+    known = [(place, e.value, *_bounds(e)) for place, e in zip(places, estimates, strict=True) if e]
     if known:
         x, values, lows, highs = zip(*known, strict=True)
         (line,) = axes.plot(x, values, marker="o", markersize=3.5, label=f" {label}" if label else None, **style)
         axes.fill_between(x, lows, highs, color=line.get_color(), alpha=0.18, linewidth=0)
 
 
-def whiskers(axes: Axes, places: Sequence[float], estimates: Sequence[Estimate], label: str = "", **style: Any) -> None:
+def whiskers(axes: Axes, places: Sequence[float], estimates: Sequence[Bounded], label: str = "", **style: Any) -> None:
     """Estimates along the horizontal axis, one to a row."""
-    errors = [[e.value - e.low for e in estimates], [e.high - e.value for e in estimates]]
+    errors = [[abs(_bounds(e)[side] - e.value) for e in estimates] for side in (0, 1)]
     values = [estimate.value for estimate in estimates]
     axes.errorbar(values, places, xerr=errors, fmt="o", markersize=4, capsize=2.5, label=label and f" {label}", **style)
+
+
+def _bounds(estimate: Bounded) -> tuple[float, float]:
+    """NaN is not drawn."""
+    return (math.nan, math.nan) if estimate.low is None or estimate.high is None else (estimate.low, estimate.high)
+
+
+def named_whiskers(axes: Axes, estimates: Mapping[str, Bounded | None], figure: str, **style: Any) -> None:
+    """One figure, with a row for each name."""
+    known = {row: estimate for row, estimate in enumerate(estimates.values()) if estimate}
+    if known:
+        whiskers(axes, [*known], [*known.values()], **style)
+    rows_named(axes, [*estimates])
+    titled(axes, figure, "x")
 
 
 def rows_named(axes: Axes, names: Sequence[str]) -> None:

@@ -1,82 +1,114 @@
-"""A study: curves through training, flatness against the gap, and flatness by hyper-parameter."""
+"""A study: each method through training, flatness against the gap, and flatness by hyper-parameter."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flatness.decisions.studies.summary import clock_of, flatness_of, run_of
-from flatness.reports.plots.marks import band, legend, nothing_yet, panels, rows_named, titled, whiskers
+from flatness.decisions.studies.methods import over_runs
+from flatness.decisions.studies.runs import clock_of, grouped
+from flatness.reports.plots.marks import Bounded, band, legend, named_whiskers, nothing_yet, panels, titled, whiskers
+from flatness.reports.studies import coefficient, study_sentence
 from flatness.reports.wording import TITLES
 from flatness.schema.figures import FIGURES, MEASURES, figures_of
-from flatness.schema.studies import Correlation, StudiedCheckpoint, StudyResult
+from flatness.schema.studies import Correlation, Method, StudiedCheckpoint, StudyResult
+
+MOST_CURVES, MOST_ROWS, MOST_LABELS = 10, 20, 6
 
 
 def draw_study(figure: Figure, study: StudyResult) -> None:
-    measured = [entry for entry in study.checkpoints if entry.test]
-    if not measured:
-        return nothing_yet(figure, "No checkpoint has been measured.")
-    drawings = list(_drawings(study, measured))
+    ranked = [entry for entry in study.checkpoints if entry.is_ranked]
+    if not ranked:
+        return nothing_yet(figure, study_sentence(study))
+    clock = clock_of(entry.labels for entry in ranked)
+    if not any(len(run.checkpoints) > 1 and run.last for run in study.runs):
+        clock = None
+    drawings = list(_drawings(study, ranked, clock))
     for axes, draw in zip(panels(figure, len(drawings)), drawings, strict=True):
         draw(axes)
+    legend(figure.axes[0])
+    figure.supxlabel(" ".join(_captions(study, MOST_CURVES if clock else MOST_ROWS)), fontsize="medium", wrap=True)
     return None
 
 
-def _drawings(study: StudyResult, measured: list[StudiedCheckpoint]) -> Iterator[Callable[[Axes], None]]:
-    asked = [figure for figure in MEASURES if figure in FIGURES and getattr(measured[0].test, figure)]
+def _captions(study: StudyResult, most: int) -> Iterator[str]:
+    if not study.final:
+        yield "The study is unfinished."
+    if any(len(method.runs) > 1 for method in study.methods):
+        yield "Means with 95% intervals over seeds, or for a method with one run over examples."
+    if len(study.methods) > most:
+        yield f"These are the best {most} of {len(study.methods)} methods."
+    if count := sum(entry.is_saturated for entry in study.checkpoints):
+        yield f"Saturated checkpoints are left out ({count}): their losses show only how large the logits are."
+
+
+def _drawings(
+    study: StudyResult, ranked: list[StudiedCheckpoint], clock: str | None
+) -> Iterator[Callable[[Axes], None]]:
+    asked = [figure for figure in MEASURES if figure in FIGURES and ranked[0].figure(figure)]
     flatness = [figure for figure in figures_of("flatness") if figure in asked]
-    has_gap = any(entry.robust_loss_gap_interval for entry in measured)
+    has_gap = any(entry.figure("robust_loss_gap") for entry in ranked)
     for figure in dict.fromkeys(("robust_loss", "robust_loss_gap" if has_gap else "robust_error", *asked)):
-        yield partial(_through_training, study, measured, figure)
+        yield partial(_through_training, study, clock, figure) if clock else partial(_at_best, study, figure)
     against = "robust_loss_gap" if has_gap else "robust_loss"
     for each in study.correlations:
         if (each.measured_on, each.against) == ("test", against):
-            yield partial(_correlation, measured, each)
-    for label in {group.label: None for group in study.by_label}:
+            yield partial(_correlation, study, each)
+    for label in [*{group.label: None for group in study.by_label if group.label != "method"}][:MOST_LABELS]:
         yield partial(_by_label, study, label, (*flatness, "robust_loss")[0])
 
 
-def _through_training(study: StudyResult, measured: list[StudiedCheckpoint], figure: str, axes: Axes) -> None:
-    clock = clock_of(measured)
-    place = {entry.name: entry.labels[clock] if clock else number for number, entry in enumerate(measured)}
-    runs = list(dict.fromkeys(map(run_of, measured)))
-    for number, run in enumerate(runs if clock and len(runs) > 1 else [""]):
-        entries = [entry for entry in measured if not run or run_of(entry) == run]
-        places = [place[entry.name] for entry in entries]
-        if figure == "robust_loss_gap":
-            band(axes, places, [entry.robust_loss_gap_interval for entry in entries], run)
-            continue
-        for part, dashes in (("test", "-"), ("train", "--")):
-            estimates = [getattr(getattr(entry, part), figure, None) for entry in entries]
-            colour = {"color": f"C{number}"} if run else {}
-            band(axes, places, estimates, f"{run} {part}".strip(), linestyle=dashes, **colour)
-    if study.best:
-        axes.axvline(float(place[study.best]), color="grey", linestyle=":", label=" early stop")
+def _through_training(study: StudyResult, clock: str, figure: str, axes: Axes) -> None:
+    timed = {e.name: (e, at) for e in study.checkpoints if isinstance(at := e.labels.get(clock), int | float)}
+    is_alone = len(study.methods) == 1
+    for number, method in enumerate(study.methods[:MOST_CURVES]):
+        own = sorted((pair for pair in timed.values() if pair[0].method == method.name), key=lambda pair: pair[1])
+        moments = grouped(own, lambda pair: pair[1])
+        for part in ("test", "train") if is_alone and figure != "robust_loss_gap" else ("test",):
+            means = [_mean(method, [entry for entry, _ in pairs], figure, part) for pairs in moments.values()]
+            style = {"color": "C1", "linestyle": "--"} if part == "train" else {"color": f"C{number}"}
+            band(axes, [*moments], means, part if is_alone else method.name[-40:], **style)
+    if saturated := [at for entry, at in timed.values() if entry.is_saturated]:
+        top = [0.97] * len(saturated)
+        axes.plot(saturated, top, "x", color="grey", transform=axes.get_xaxis_transform(), label=" saturated")
+    if study.final and len(study.runs) == 1 and study.best in timed and study.best != study.last:
+        axes.axvline(timed[study.best][1], color="grey", linestyle=":", label=" early stop")
     titled(axes, figure)
-    if clock:
-        axes.set_xlabel(clock)
-    else:
-        axes.set_xticks(range(len(measured)), [entry.name[-20:] for entry in measured], rotation=45, ha="right")
-    if figure == "robust_loss":
-        legend(axes)
+    axes.set_xlabel(clock)
 
 
-def _correlation(measured: list[StudiedCheckpoint], correlation: Correlation, axes: Axes) -> None:
-    for entry in measured:
-        flatness, other = flatness_of(entry.test, correlation.measure), entry.robust_loss_gap_interval
-        if entry.test and correlation.against == "robust_loss":
-            other = entry.test.robust_loss
-        if flatness and other:
-            whiskers(axes, [other.value], [flatness], color="C0")
-            axes.vlines(flatness.value, other.low, other.high, color="C0", alpha=0.5)
-    pearson = correlation.pearson
-    title = f"Pearson {pearson.value:.2f} ({pearson.low:.2f} to {pearson.high:.2f})"
+def _mean(method: Method, entries: Sequence[StudiedCheckpoint], figure: str, part: str = "test") -> Bounded | None:
+    """Over runs. A method with one run has that run's interval, over examples."""
+    by_run = [*{entry.run: known for entry in entries if (known := entry.figure(figure, part))}.values()]
+    return by_run[0] if by_run and len(method.runs) == 1 else over_runs([each.value for each in by_run])
+
+
+def _at_best(study: StudyResult, figure: str, axes: Axes) -> None:
+    best = {run.best for run in study.runs}
+    entries = grouped((entry for entry in study.checkpoints if entry.name in best), lambda entry: entry.method)
+    means = {
+        method.name + " (saturated)" * (method.name not in entries): _mean(method, entries.get(method.name, ()), figure)
+        for method in study.methods[:MOST_ROWS]
+    }
+    named_whiskers(axes, means, figure)
+
+
+def _correlation(study: StudyResult, correlation: Correlation, axes: Axes) -> None:
+    colours = {method.name: f"C{number}" for number, method in enumerate(study.methods[:MOST_CURVES])}
+    for entry in study.checkpoints:
+        if (flatness := entry.figure(correlation.measure)) and (other := entry.figure(correlation.against)):
+            colour = colours.get(entry.method, "grey")
+            if correlation.checkpoints > MOST_ROWS:  # so many bars would hide the points
+                axes.plot(flatness.value, other.value, "o", markersize=3.5, color=colour)
+                continue
+            whiskers(axes, [other.value], [flatness], color=colour)
+            axes.vlines(flatness.value, other.low, other.high, color=colour, alpha=0.5)
+    title = f"Pearson {coefficient(correlation, correlation.pearson)}"
     axes.set(title=title, xlabel=TITLES[correlation.measure], ylabel=TITLES[correlation.against])
 
 
 def _by_label(study: StudyResult, label: str, figure: str, axes: Axes) -> None:
-    groups = [group for group in study.by_label if group.label == label]
-    whiskers(axes, range(len(groups)), [getattr(group, figure) for group in groups])
-    rows_named(axes, [str(group.value) for group in groups])
+    groups = [group for group in study.by_label if group.label == label][:MOST_ROWS]
+    named_whiskers(axes, {str(group.value): getattr(group, figure) for group in groups}, figure)
     axes.set_title(f"{TITLES[figure]} by {label[:30]}")

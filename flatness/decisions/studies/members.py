@@ -1,0 +1,91 @@
+"""What a study may be given: models to measure, or results that were measured already."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flatness.decisions.studies.naming import names_of
+from flatness.errors import FlatnessError, ProblemDetails
+from flatness.inputs.archives import first_bytes
+from flatness.schema.results import Measurement, Result
+from flatness.schema.service import StudyEntry
+from flatness.schema.studies import StudiedCheckpoint
+
+Measured = Result | tuple[Result, Result]  # on test examples, or on those and on training examples
+
+
+def by_name(models: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(models, Mapping) and models:
+        return dict(models)
+    paths = [models] if isinstance(models, str | os.PathLike) else [*models]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise FlatnessError("invalid_request", 'Modules and results need names. Give a dict, as in {"epoch-1": ...}.')
+    return dict(zip(names_of(paths), paths, strict=True))
+
+
+def measured_fields(member: object) -> dict[str, Any] | None:
+    """Those of a `StudyEntry`, for a result or a file of `flatness measure --json`. None for a model."""
+    if isinstance(member, str | os.PathLike) and Path(member).suffix.lower() == ".json":
+        member = _read_result(Path(member))
+    test, train = member if isinstance(member, tuple) and len(member) == 2 else (member, None)
+    if not isinstance(test, Result):
+        return None
+    losses = test.per_example.robust_loss if isinstance(test, Measurement) else None
+    test, train = (each.result if isinstance(each, Measurement) else each for each in (test, train))
+    return {"test": test, "train": train, "robust_losses": losses}
+
+
+def measured_entries(members: Mapping[str, object], labels: Mapping[str, object]) -> list[StudyEntry]:
+    """An entry for each if they are results, and none if they are models."""
+    known = {name: fields for name, member in members.items() if (fields := measured_fields(member))}
+    if known and len(known) < len(members):
+        raise mixed()
+    entries = [StudyEntry.parse(fields | {"name": name, "labels": labels[name]}) for name, fields in known.items()]
+    require_alike(entries)
+    return entries
+
+
+def require_alike(entries: Sequence[StudyEntry]) -> None:
+    from flatness.decisions.ranking import require_comparable  # it brings NumPy, which most commands do without
+
+    tests = {str(entry.name): entry.test for entry in entries if entry.test}
+    trains = {f"{entry.name} (train)": entry.train for entry in entries if entry.train}
+    require_comparable(tests)
+    require_comparable(trains)
+    require_comparable(tests | trains, but=("split", "examples", "held_out", "the sample"))
+
+
+def as_checkpoint(entry: StudyEntry) -> StudiedCheckpoint:
+    return StudiedCheckpoint(**{name: getattr(entry, name) for name in ("name", "labels", "test", "train", "error")})
+
+
+def mixed() -> FlatnessError:
+    return FlatnessError(
+        "invalid_request", "A study takes models or results, and not both. Measure the models first, or give only them."
+    )
+
+
+def no_data() -> FlatnessError:
+    return FlatnessError("invalid_request", "To measure checkpoints, a study needs a dataset (`--dataset`).")
+
+
+def total_failure(errors: Iterable[tuple[str, ProblemDetails | None]]) -> FlatnessError | None:
+    """If every one of the models failed: the first one's error."""
+    failures = [FlatnessError.from_problem(error).about(name) if error else None for name, error in errors]
+    if not (failures and all(failures) and (first := failures[0])):
+        return None
+    others = f" Each of the {len(failures)} failed." * (len(failures) > 1)
+    return FlatnessError(first.code, first.detail + others, first.status)
+
+
+def _read_result(path: Path) -> Result:
+    first_bytes(path)  # for its error
+    try:
+        fields = json.loads(path.read_bytes())
+        return (Measurement if "per_example" in fields else Result).model_validate(fields)
+    except (ValueError, TypeError, RecursionError):
+        raise FlatnessError(
+            "invalid_request", f"{path} holds no measurement. Give what `flatness measure --json` prints."
+        ) from None
