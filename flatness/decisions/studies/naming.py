@@ -142,22 +142,23 @@ def _words(text: str) -> str:
 def read_labels(path: Path, names: Sequence[str]) -> dict[str, Labels]:
     """A JSON object of labels by checkpoint name."""
     try:
-        return labels_for(json.loads(path.read_bytes()), names)
+        labels = labels_for(given := json.loads(path.read_bytes()), names)
     except (ValueError, RecursionError, FlatnessError) as error:
         reason = error.detail if isinstance(error, FlatnessError) else f"{error}."
         raise FlatnessError(
             "invalid_request", f'{path} must be JSON like {{"name": {{"lr": 0.1}}}}. {reason}'
         ) from None
+    for name in {*(given or ())} - {*names}:
+        raise FlatnessError(
+            "invalid_request", f"{path} labels {name!r}, which is not a checkpoint. {nearest(name, names)}"
+        )
+    return labels
 
 
 def labels_for(given: object, names: Sequence[str]) -> dict[str, Labels]:
     """Each checkpoint's own, from a user's labels by name."""
     try:
-        labels = TypeAdapter(dict[str, StudyLabels]).validate_python(given or {})
+        labels = TypeAdapter(dict[str, StudyLabels]).validate_python({} if given is None else given)
     except ValidationError as error:
         raise invalid_request(error.errors()) from None
-    for name in labels.keys() - names:
-        raise FlatnessError(
-            "invalid_request", f"There are labels for {name!r}, which is no checkpoint. {nearest(name, names)}"
-        )
     return {name: labels.get(name, {}) for name in names}

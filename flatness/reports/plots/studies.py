@@ -54,7 +54,7 @@ def _drawings(
     against = "robust_loss_gap" if has_gap else "robust_loss"
     for each in study.correlations:
         if (each.measured_on, each.against) == ("test", against):
-            yield partial(_correlation, study, each)
+            yield partial(_correlation, study, each, bool(clock))
     for label in [*{group.label: None for group in study.by_label if group.label != "method"}][:MOST_LABELS]:
         yield partial(_by_label, study, label, (*flatness, "robust_loss")[0])
 
@@ -94,11 +94,11 @@ def _at_best(study: StudyResult, figure: str, axes: Axes) -> None:
     named_whiskers(axes, means, figure)
 
 
-def _correlation(study: StudyResult, correlation: Correlation, axes: Axes) -> None:
+def _correlation(study: StudyResult, correlation: Correlation, has_legend: bool, axes: Axes) -> None:
     colours = {method.name: f"C{number}" for number, method in enumerate(study.methods[:MOST_CURVES])}
     for entry in study.checkpoints:
         if (flatness := entry.figure(correlation.measure)) and (other := entry.figure(correlation.against)):
-            colour = colours.get(entry.method, "grey")
+            colour = colours.get(entry.method, "grey") if has_legend else "C0"
             if correlation.checkpoints > MOST_ROWS:  # so many bars would hide the points
                 axes.plot(flatness.value, other.value, "o", markersize=3.5, color=colour)
                 continue
