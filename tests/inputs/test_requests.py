@@ -65,7 +65,7 @@ def test_a_mistyped_dataset_or_option_gets_the_nearest_name(late):
 
 
 @pytest.mark.parametrize("doer", [flatness, flatness.Client])
-@pytest.mark.parametrize("name", ["measure", "check", "study", "landscape"])
+@pytest.mark.parametrize("name", ["measure", "check", "study", "landscape", "compare"])
 def test_a_function_shows_its_options_to_an_editor_and_to_help(doer, name):
     function, settings = getattr(doer, name), LandscapeSettings if name == "landscape" else Settings
     (keywords,) = typing.get_args(typing.get_type_hints(function)["options"])

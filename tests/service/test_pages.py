@@ -71,7 +71,7 @@ def test_a_user_signs_in_uploads_waits_and_reads_a_result_a_check_and_a_study(se
     client.baselines.set("main", early)
     client.check(late, "clothes", baseline="main", labels={"branch": MARKUP}, examples=64, epsilon=0.1)
     page.get_by_role("link", name="Checks").click()
-    page.get_by_role("link", name=MARKUP).click()
+    page.get_by_role("link", name=late.name).click()
     expect(page.get_by_text("Regressed: ")).to_be_visible()
     page.get_by_role("link", name="main", exact=True).click()
     expect(page.get_by_text(f"branch={MARKUP}")).to_be_visible()

@@ -22,6 +22,7 @@ from flatness.schema.settings import TEMPERATURES, ResolvedSettings
 
 CANDIDATE = 0  # among the sides. The baseline's runs follow.
 NOTABLE_RATIO = 1.01  # of two models' logits
+SAME_PREDICTIONS = 0.98  # of the examples, which two models get right or wrong alike
 
 
 class Step(Request):
@@ -76,7 +77,7 @@ class Gate:
         comparison = compare(candidate, runs, self.policy, self._look(step), step.settled, tempered)
         settled = [f for f in comparison.findings if f.against == "limit" and FIGURES[f.figure].depends_on_size]
         ends = self._ends(step, comparison, settled)
-        is_curious = self.policy.ignore_temperature or (ends and _fails_on_scale_alone(comparison))
+        is_curious = self.policy.ignore_temperature or (ends and _may_fail_on_scale(comparison, candidate, runs))
         if is_curious and not tempered and (ratio := self._ratio(candidate, runs)):
             return step.changed(ratio=ratio)
         if not ends:
@@ -114,8 +115,10 @@ class Gate:
         return ratio if is_possible and abs(math.log(ratio)) > math.log(NOTABLE_RATIO) else None
 
 
-def _fails_on_scale_alone(comparison: Comparison) -> bool:
-    """Perhaps: a loss or a flatness did not pass against the baseline, and no error regressed."""
+def _may_fail_on_scale(comparison: Comparison, candidate: Measurement, runs: Sequence[Measurement]) -> bool:
+    """No error regressed, but a loss or a flatness did, or is undecided between models that predict alike."""
     changes = [each for each in comparison.findings if each.against == "baseline"]
-    by_scale, by_errors = ([each for each in changes if (each.figure in SCALED) == is_it] for is_it in (True, False))
-    return verdict_of(by_scale) != "passed" and verdict_of(by_errors) != "regressed"
+    scaled, errors = (verdict_of([each for each in changes if (each.figure in SCALED) == it]) for it in (True, False))
+    agreements = (np.equal(candidate.per_example.clean_error, run.per_example.clean_error).mean() for run in runs)
+    is_in_doubt = scaled == "undecided" and max(agreements) >= SAME_PREDICTIONS
+    return errors != "regressed" and (scaled == "regressed" or is_in_doubt)
