@@ -21,7 +21,8 @@ from examples.train import EPSILON, train
 from flatness.schema.checks import Comparison
 
 RECIPES = {"defended": EPSILON, "undefended": 0.0}  # the ε that each trains against
-SEEDS, EPOCHS, HARMED_CLASS = 10, 15, 2
+SEEDS, EPOCHS = 10, 15
+LEAST_RECALL = 0.4  # below this, seeds differ by more than half of it
 
 
 def trained(epsilon: float, seed: int, file: Path) -> Path:
@@ -33,16 +34,18 @@ def trained(epsilon: float, seed: int, file: Path) -> Path:
     return file
 
 
-def with_half_a_class(model: Any) -> Any:
-    """Its bias is lowered until half of the examples that it recalled are lost."""
+def with_half_a_class(model: Any, seed: int) -> Any:
+    """One bias is lowered until its class has lost half of its recall. Each seed takes another class."""
     data = np.load(TEST_DATA)
-    logits = model(torch.from_numpy(data["x"][data["y"] == HARMED_CLASS]) / 255).detach()
-    leads = -logits.topk(2).values.diff()[logits.argmax(1) == HARMED_CLASS]
-    model.head.bias.data[HARMED_CLASS] -= leads.median()
+    for label in np.roll(range(10), -seed):
+        logits = model(torch.from_numpy(data["x"][data["y"] == label]) / 255).detach()
+        if (right := logits.argmax(1) == label).float().mean() >= LEAST_RECALL:
+            break
+    model.head.bias.data[label] += logits.topk(2).values.diff()[right].median()
     return model
 
 
-def pruned(model: nn.Module) -> nn.Module:
+def pruned(model: nn.Module, seed: int) -> nn.Module:
     """Without the smallest 80% of each layer's weights."""
     for weight in (each.data for each in model.parameters() if each.ndim > 1):
         weight[weight.abs() < weight.abs().quantile(0.8)] = 0
@@ -74,10 +77,10 @@ def main() -> None:
             row([best, last, *tally(checks)])
 
 
-def _saved(harm: Callable[[Any], Any], file: Path) -> Path:
+def _saved(harm: Callable[[Any, int], Any], file: Path, seed: int) -> Path:
     """As a file, which is measured once for all checks."""
     if not (harmed := file.with_stem(f"{file.stem}-{harm.__name__}")).exists():
-        harm(torch.jit.load(file)).save(harmed)
+        harm(torch.jit.load(file), seed).save(harmed)
     return harmed
 
 
@@ -89,7 +92,7 @@ def _recipe(recipe: str, files: list[Path], undefended: list[Path]) -> None:
     row([f"one {recipe}", "another seed", *tally(check(a, [b]) for a, b in itertools.permutations(files, 2))])
     row([f"four {recipe}", "another seed", *tally(check(order[0], order[1:5]) for order in orders)])
     harms = {"half a class's recall lost": with_half_a_class, "80% pruned": pruned}
-    harmed = {name: {file: _saved(harm, file) for file in files} for name, harm in harms.items()}
+    harmed = {name: {file: _saved(harm, file, seed) for seed, file in enumerate(files)} for name, harm in harms.items()}
     if RECIPES[recipe]:
         harmed["the defence off"] = dict(zip(files, undefended, strict=True))
     for name, candidates in harmed.items():

@@ -81,7 +81,9 @@ def paired_share(ours: ArrayLike, theirs: ArrayLike, confidence: float = 0.95) -
     changes = np.subtract(ours, theirs, dtype=np.float64)
     value, count, total = float(changes.mean()), len(changes) + 2, float(changes.sum())
     half = t_quantile(confidence, count - 2) * (float(changes @ changes) + 1 - total**2 / count) ** 0.5 / count
-    return Estimate(value=value, low=min(total / count - half, value), high=max(total / count + half, value))
+    return Estimate(
+        value=value, low=np.clip(total / count - half, -1, value), high=np.clip(total / count + half, value, 1)
+    )
 
 
 def t_quantile(confidence: float, degrees_of_freedom: float) -> float:

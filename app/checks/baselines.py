@@ -8,11 +8,12 @@ from sqlalchemy.orm import Session
 from app.checkpoints.service import checkpoint_row
 from app.storage.database import Database
 from app.storage.queries import Paging, of_project, page_of
-from app.storage.tables import BaselineRow
+from app.storage.tables import BaselineRow, CheckRow
 from flatness.decisions.gate.local import unknown_baseline
-from flatness.decisions.gate.runs import distinct, run_of
+from flatness.decisions.gate.runs import awaits_epsilon, distinct, run_of
 from flatness.schema.checks import Run
 from flatness.schema.service import Baseline, BaselineRequest, Page
+from flatness.schema.settings import ResolvedSettings
 
 
 class Baselines:
@@ -57,6 +58,13 @@ def given_as(session: Session, project: str, reference: str | Run) -> Run | Base
     if isinstance(reference, Run) or re.fullmatch("[0-9a-f]{64}", reference):
         return uploaded_run(session, project, reference)
     return Baseline.model_validate(baseline_row(session, project, reference))
+
+
+def keep_epsilon(session: Session, check: CheckRow, found: ResolvedSettings) -> None:
+    """A baseline whose ε is auto gets the number that its first check finds."""
+    row = _newest(session, check.project, check.baseline_name or "")
+    if row and awaits_epsilon(Baseline.model_validate(row), [*map(Run.parse, check.baseline_runs)], found.norm):
+        row.epsilon = found.epsilon
 
 
 def uploaded_run(session: Session, project: str, reference: str | Run) -> Run:

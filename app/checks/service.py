@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, delete, select
 from sqlalchemy.orm import Session
 
 from app.checkpoints.service import checkpoint_row
-from app.checks.baselines import given_as
+from app.checks.baselines import given_as, keep_epsilon
 from app.datasets.service import Datasets
 from app.jobs.pool import live_workers, served_on
 from app.jobs.queue import Order, Purpose, Queue, checks_of, loosen
@@ -16,8 +16,8 @@ from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
 from app.storage.tables import CheckJobRow, CheckRow, JobRow, new_id
-from flatness.decisions.gate.runs import baseline_called, sides_of, with_kept_epsilon
-from flatness.decisions.gate.steps import CANDIDATE, Gate, Step
+from flatness.decisions.gate.runs import sides_of, with_kept_threat
+from flatness.decisions.gate.steps import Gate, Step
 from flatness.errors import FlatnessError, named
 from flatness.schema.checks import Comparison, Policy, Sides
 from flatness.schema.datasets import usual_epsilon
@@ -53,7 +53,7 @@ class Checks:
                     idempotency_key=key,
                     id=new_id(),
                 )
-                asked = with_kept_epsilon(Settings.of(request), given)
+                asked = with_kept_threat(Settings.of(request), given, has_norm="norm" in request.model_fields_set)
                 settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
                 self._queue.require_modest(_gate(check).looks(settings)[-1].settings)
                 self._take(session, check, _gate(check).first(settings))
@@ -137,6 +137,8 @@ class Checks:
                 check.error = judged.problem.model_dump()
                 self._end(session, check, "failed")
             elif isinstance(judged, Step):
+                if _step(check).settings.auto_epsilon:
+                    keep_epsilon(session, check, judged.settings)
                 self._take(session, check, judged)
             else:
                 check.result = judged.model_dump()
@@ -175,7 +177,7 @@ class Checks:
 
 
 def _gate(check: CheckRow) -> Gate:
-    return Gate(Policy.parse(check.policy), check.available, len(check.baseline_runs))
+    return Gate(Policy.parse(check.policy), check.available, [run["name"] for run in check.baseline_runs])
 
 
 def _step(check: CheckRow) -> Step:
@@ -189,10 +191,10 @@ def _jobs(session: Session, check: CheckRow) -> Sequence[JobRow]:
 
 def _outcome(session: Session, check: CheckRow, jobs: Sequence[JobRow]) -> Comparison | Step | FlatnessError | None:
     try:
-        gate, step, runs = _gate(check), _step(check), Sides.model_validate(check, from_attributes=True).baseline_runs
+        gate, step = _gate(check), _step(check)
         for job, (side, _) in zip(jobs, gate.orders(step), strict=True):
             if error := failure_of(job):
-                return error if side == CANDIDATE else error.about(baseline_called(runs, side - 1))
+                return gate.despite(step, side, error)
         if any(job.status in UNFINISHED for job in jobs):
             return None
         return gate.after(step, [measurement_of(session, job) for job in jobs])

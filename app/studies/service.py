@@ -184,6 +184,8 @@ def _shown(session: Session, study: StudyRow) -> Study:
         status = "queued" if statuses == {"queued"} else "running"
     elif len({state.name for state in states if state.status != "succeeded"}) == parts.count("test"):
         error = total_failure((entry.name, entry.error) for entry in Roster(session, study).checkpoints())
+        if not states and not study.given:
+            error = FlatnessError("invalid_request", "The study was closed before it got a checkpoint.")
         status = "failed" if error else status
     progress = joint_progress([(state.status, state.progress) for state in states])
     # Any checkpoint may need held-out examples. Once the contenders are known, the others' share counts as done.

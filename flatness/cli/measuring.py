@@ -76,6 +76,6 @@ def landscape(
         print_json(landscapes if len(models) > 1 else next(iter(landscapes.values())))
     else:
         for name, each in landscapes.items():
-            show(name, wording.landscape_table(each), *wording.notes(each))
+            show(name, wording.landscape_table(each), *wording.notes(each), wording.saturation_note(each))
     if plot:
         flatness.plot(landscapes, plot)

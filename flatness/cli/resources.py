@@ -27,7 +27,7 @@ from flatness.schema.models import Building
 from flatness.subjects import Subjects, names_among
 
 BaselineServer = Annotated[str | None, Option(metavar="URL", help="A flatness server. Default: the folder .flatness.")]
-BASELINE_COLUMNS = ("name", "runs", "epsilon", "labels", "created")
+BASELINE_COLUMNS = ("name", "runs", "norm", "epsilon", "labels", "created")
 
 
 def _group(name: str, text: str, columns: tuple[str, ...], *verbs: str) -> Typer:
@@ -64,7 +64,7 @@ checkpoints = _group("checkpoints", "Uploaded models.", ("id", "name", "size", "
 datasets = _group("datasets", "Datasets.", ("name", "split", "examples", "classes", "shape", "created"))
 jobs = _group("jobs", "Jobs.", ("id", "kind", "status", "checkpoint_name", "dataset", "created"), *WORK)
 checks = _group(
-    "checks", "Checks.", ("id", "status", "verdict", "checkpoint_name", "baseline_name", "labels", "created"), *WORK
+    "checks", "Checks.", ("id", "status", "verdict", "checkpoint_name", "baseline", "labels", "created"), *WORK
 )
 studies = _group("studies", "Studies.", ("id", "name", "status", "checkpoints", "created"), *WORK, "close")
 tokens = _group("tokens", "Access tokens (admin).", ("id", "name", "role", "project", "created", "revoked"), "revoke")

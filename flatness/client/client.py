@@ -156,7 +156,7 @@ class Client:
         members = by_name(models)
         labelled, fields = labels_for(labels, [*members]), {"name": _title(models)}
         # Results are large, so each goes in a request of its own.
-        entries, at_once = measured_entries(members, labelled), 0
+        entries, at_once = measured_entries(members, labelled, {"train_data": train_data, **options}), 0
         if not entries:
             if data is None:
                 raise no_data()
@@ -238,7 +238,8 @@ def _title(models: Sequence[File] | Mapping[str, object]) -> str:
 
 def _fields(settings: Options, device: str | None) -> dict[str, Any]:
     device = str(device or "any")
-    return dict(settings, device={"cpu": "any", "cuda": "gpu"}.get(device.split(":")[0], device))
+    given = {name: value for name, value in settings if name in settings.model_fields_set}
+    return dict(given, device={"cpu": "any", "cuda": "gpu"}.get(device.split(":")[0], device))
 
 
 # Planning brings NumPy, which most commands do without.

@@ -81,7 +81,9 @@ class Collection(Generic[Item]):
         return f"{self.path}/{quote(identifier, safe='').replace('.', '%2E')}{rest}"
 
     def _call(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> Item:
-        response = self._connection.request(method, path, json=body and body.model_dump(mode="json"), **options)
+        response = self._connection.request(
+            method, path, json=body and body.model_dump(mode="json", exclude_unset=True), **options
+        )
         return self.kind.model_validate_json(response.content)
 
     def _pages(self, path: str, params: dict[str, Any]) -> Iterator[Item]:

@@ -35,6 +35,7 @@ def retake_settings(settings: ResolvedSettings, results: Sequence[Result]) -> Re
 
 def _conditions(result: Result) -> dict[str, object]:
     return dict(result.settings) | {
+        "allow_chance": None,  # it decides whether there is a result, and not what that is
         "the sample": result.provenance.sample_sha256,
         "the engine's revision": result.provenance.engine,
         "the kind of device": kind_of(result.provenance.device),

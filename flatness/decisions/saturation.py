@@ -4,7 +4,7 @@ import math
 from typing import TypeVar
 
 from flatness.errors import FlatnessError
-from flatness.schema.results import Result
+from flatness.schema.results import Landscape, Result
 from flatness.schema.settings import Settings
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -15,12 +15,12 @@ def pilot_of(settings: AnySettings) -> AnySettings:
     return settings.without_flatness(examples=2, held_out=False, seed=0, preset="fast")
 
 
-def saturation(result: Result) -> str:
+def saturation(result: Result | Landscape) -> str:
     usable = result.usable_epsilon
     fix = f"`epsilon` {epsilon_text(usable)}, or `auto`" if usable else "a far smaller `epsilon`"
     return (
-        f"At ε = {epsilon_text(result.settings.epsilon)} the attack breaks {result.robust_error.value:.0%} of the "
-        "examples, so losses and flatness show only how large the logits are, and cannot rank or compare models. "
+        f"At ε = {epsilon_text(result.settings.epsilon)} the attack breaks nearly every "
+        "example, so losses and flatness show only how large the logits are, and cannot rank or compare models. "
         f"Use {fix}."
     )
 

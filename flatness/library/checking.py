@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Unpack
 
 from flatness.decisions.fingerprint import fingerprint
 from flatness.decisions.gate.local import LocalBaselines, is_baseline_name, remembered
-from flatness.decisions.gate.runs import baseline_called, listed, run_of, sides_of, with_kept_epsilon
+from flatness.decisions.gate.runs import awaits_epsilon, listed, run_of, sides_of, with_kept_threat
 from flatness.decisions.gate.steps import CANDIDATE, Gate, Step
 from flatness.engine.devices import Device, chosen_device
 from flatness.engine.jobs.measurement import measure_split
 from flatness.engine.jobs.tracking import part_of
 from flatness.engine.model.loading import Model, sha256_of
-from flatness.errors import concerning
+from flatness.errors import FlatnessError, concerning
 from flatness.inputs.datasets.sources import open_split, usual_epsilon_of
 from flatness.inputs.datasets.split import Split
 from flatness.schema.checks import Comparison, Policy, Run
@@ -55,22 +55,29 @@ def check(
         runs += [_Side(stored.file_of(run), run.name or "") for each in named for run in each.runs]
     sides, by_hash = sides_of(given), {side.run.checkpoint: side for side in runs}
     runs = [by_hash[run.checkpoint] for run in sides["baseline_runs"]]
-    gate = Gate(policy, len(split), len(runs))
+    gate, measured = Gate(policy, len(split), [run.name for run in sides["baseline_runs"]]), [candidate, *runs]
 
-    outcome: Step | Comparison = gate.first(
-        with_kept_epsilon(asked, given).resolved(len(split), usual_epsilon_of(data))
-    )
-    while isinstance(outcome, Step):
-        orders, found = gate.orders(outcome), []
+    def after(step: Step) -> Step | Comparison:
+        orders, found = gate.orders(step), []
         part = split.part(orders[0].settings).read()
         for number, (side, settings) in enumerate(orders):
-            name = gate.name_of(outcome) + (
-                "" if side == CANDIDATE else f", baseline {side}" if runs[1:] else ", baseline"
-            )
-            with nullcontext() if side == CANDIDATE else concerning(baseline_called(sides["baseline_runs"], side - 1)):
-                report = part_of(on_progress, name, number, len(orders))
-                found.append([candidate, *runs][side].measured(part, settings, device, report))
-        outcome = gate.after(outcome, found)
+            name = gate.name_of(step) + ("" if side == CANDIDATE else f", {measured[side].run.name}")
+            try:
+                found.append(
+                    measured[side].measured(part, settings, device, part_of(on_progress, name, number, len(orders)))
+                )
+            except FlatnessError as error:
+                return gate.despite(step, side, error)
+        return gate.after(step, found)
+
+    asked = with_kept_threat(asked, given, has_norm="norm" in asked.model_fields_set)
+    outcome: Step | Comparison = gate.first(asked.resolved(len(split), usual_epsilon_of(data)))
+    while isinstance(outcome, Step):
+        outcome = after(outcome)
+    used = outcome.candidate.settings
+    for each in named if asked.auto_epsilon else ():
+        if awaits_epsilon(stored.get(each.name), sides["baseline_runs"], used.norm):
+            stored.add(each.model_copy(update={"epsilon": used.epsilon, "created": datetime.now(UTC)}))
     return outcome.model_copy(update=sides | {"checkpoint_name": candidate.run.name})
 
 

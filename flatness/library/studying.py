@@ -62,7 +62,7 @@ def study(
     """Measure many checkpoints alike, or take their results. `labels`, by name, add to those in the names."""
     members = by_name(models)
     labelled = labels_for(labels, [*members])
-    if given := measured_entries(members, labelled):
+    if given := measured_entries(members, labelled, {"train_data": train_data, **options}):
         return summarise([*map(as_checkpoint, given)], {entry.name: entry.robust_losses for entry in given}.get)
     if data is None:
         raise no_data()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from flatness.reports.wording import TITLES, Table, conditions, interval, number, saturation_note
+from flatness.reports.wording import TITLES, Table, conditions, interval, number
 from flatness.schema.checks import BY_CLASS, Comparison, Finding, Sides
 from flatness.schema.figures import FIGURES
 
@@ -65,8 +65,8 @@ def verdict_sentence(comparison: Comparison) -> str:
 
 def explanations(comparison: Comparison) -> Iterator[str]:
     """What a reader needs, besides the verdict, to act on it."""
-    if note := saturation_note(comparison.candidate):
-        yield note
+    if comparison.candidate.saturated:
+        yield "The model is saturated: the attack breaks nearly every example, so only its errors mean anything."
     if scale := comparison.temperature:
         opening = f"The candidate's logits are {scale.ratio:.3g} times the baseline's."
         left = ", ".join(
@@ -83,6 +83,8 @@ def explanations(comparison: Comparison) -> Iterator[str]:
             yield f"{opening} That does not explain the change: divided by it, they still change {left}."
     if (runs := len(comparison.baseline_runs)) > 1:
         yield f"The baseline is the mean of {runs} runs. What is allowed is at least what their spread predicts."
+    if wide := [_lowered(each) for each in comparison.findings if each.runs_disagree]:
+        yield f"The runs differ too much in {', '.join(wide)} for all of that to be allowed. Are they of one recipe?"
     for each in comparison.findings:
         if each.against == "limit" and FIGURES[each.figure].depends_on_size and comparison.looks > 1:
             yield f"{TITLES[each.figure]} falls as the sample grows, so its limit was judged at the first look."

@@ -54,10 +54,11 @@ def _over_runs(study: StudyResult, figures: Sequence[str]) -> Iterator[Table]:
 def _outcome(outcome: Outcome, figures: Sequence[str], *, counts: bool = False) -> Iterator[tuple[str, ...]]:
     """A row for the runs' best checkpoints, and one for their last."""
     for at, means in (("best", outcome.best), ("last", outcome.last)):
-        if loss := means.robust_loss:
+        if means.robust_error:
             overfitting = _mean("", outcome.last_minus_best, change=True) if at == "last" else ""
             cells = _cells(means, figures, change=not counts)
-            yield (f"{at} of {loss.runs} run{'s' * (loss.runs > 1)}" if counts else at, *cells, overfitting)
+            runs = means.robust_error.runs
+            yield (f"{at} of {runs} run{'s' * (runs > 1)}" if counts else at, *cells, overfitting)
 
 
 def _cells(means: Means, figures: Sequence[str], *, change: bool = False) -> list[str]:
@@ -87,6 +88,8 @@ def study_notes(study: StudyResult) -> Iterator[str]:
     for entry in study.checkpoints:
         if entry.error and (study.final or entry.error.code != "cancelled"):
             yield f"{entry.name}: {entry.error.code}: {entry.error.detail}"
+    if len(study.runs) > 1 and any(entry.is_saturated for entry in study.checkpoints):
+        yield "Where a run of a method is saturated, the method has means and contrasts of its errors alone."
     yield from saturation_notes({entry.name: entry.test for entry in study.checkpoints})
 
 

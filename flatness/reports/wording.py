@@ -97,7 +97,7 @@ def class_table(result: Result) -> Table:
 
 
 def saturation_note(result: Result | Landscape) -> str | None:
-    return f"Saturated. {saturation(result)}" if isinstance(result, Result) and result.saturated else None
+    return f"Saturated. {saturation(result)}" if result.saturated else None
 
 
 def _meaning(figure: str, result: Result) -> str:
@@ -108,7 +108,7 @@ def _meaning(figure: str, result: Result) -> str:
 def notes(result: Result | Landscape) -> Iterator[str]:
     yield from result.evidence.adjustments
     yield from result.provenance.fallbacks
-    if getattr(result, "saturated", False):
+    if result.saturated:
         yield _cost(result)
         return
     average = getattr(result, "average_flatness", None)

@@ -63,6 +63,7 @@ class Finding(Figures):
     spread: float | None = Field(
         None, description="The standard deviation over the baseline's runs, if it has several."
     )
+    runs_disagree: bool = Field(False, description="Their spread is too wide to be allowed in full.")
     candidate: float
     value: float
     low: float
@@ -85,7 +86,7 @@ class Temperature(Figures):
 
     ratio: float
     findings: list[Finding]
-    explains: bool = Field(description="Whether a loss or a flatness failed, and none would at the baseline's scale.")
+    explains: bool = Field(description="Whether what failed is mostly gone at the baseline's scale, and allowed.")
 
 
 class Run(Request):

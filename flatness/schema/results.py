@@ -22,6 +22,10 @@ Gain = Literal["onednn", "interpreter", "cuda_graphs", "stacking"]
 FEWEST_SURVIVORS = 0.05  # of the examples that are right when clean. A result with no more is saturated.
 
 
+def is_saturated(clean_error: float, robust_error: float) -> bool:
+    return clean_error < 1 and 1 - robust_error <= FEWEST_SURVIVORS * (1 - clean_error)
+
+
 class Evidence(Figures):
     """Signs that the search worked."""
 
@@ -71,8 +75,7 @@ class Result(Measures):
     @property
     def saturated(self) -> bool:
         """The attack broke nearly every example, so losses and flatness show only how large the logits are."""
-        right = 1 - self.clean_error.value
-        return right > 0 and 1 - self.robust_error.value <= FEWEST_SURVIVORS * right
+        return is_saturated(self.clean_error.value, self.robust_error.value)
 
 
 @with_fields(dict.fromkeys(FIGURES, (list[float] | None, None)))
@@ -143,6 +146,8 @@ class Landscape(Figures):
     clean_losses: list[float]
     standard_errors: list[float] | None = Field(None, description="Of `losses`, across random directions.")
     surface: Surface | None = None
+    saturated: bool = Field(False, description="At step 0, as for a measurement.")
+    usable_epsilon: float | None = None
     evidence: Evidence
     settings: ResolvedLandscapeSettings
     provenance: Provenance

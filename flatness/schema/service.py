@@ -163,6 +163,11 @@ class Check(Work, Sides):
     baseline_job: str | None
     result: Comparison | None
 
+    @property
+    def baseline(self) -> str:
+        """Its name, or else those of its runs."""
+        return self.baseline_name or ", ".join(str(run.name) for run in self.baseline_runs)
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Verdict | None:
@@ -181,6 +186,8 @@ class Kept(Request):
     @model_validator(mode="after")
     def _is_a_threat(self) -> Self:
         Settings.model_validate({"norm": self.norm, "epsilon": self.epsilon})
+        if self.epsilon is None and self.norm != "linf":
+            raise ValueError("A baseline keeps a `norm` only with its `epsilon`. Give that too.")
         return self
 
     def after(self, before: "Baseline | None") -> dict[str, Any]:

@@ -115,6 +115,7 @@ class Means(Figures):
     """On test examples, of one checkpoint from each run."""
 
     robust_loss: OverRuns | None = None
+    robust_error: OverRuns | None = None
 
 
 class LabelGroup(Means):

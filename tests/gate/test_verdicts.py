@@ -45,7 +45,7 @@ def simulated(template, settings, generator, difficulty, classes, worse_by):
 
 def verdicts(template, policy, trials, worse_by=0.0, classes=10, runs=1, spread=0.0):
     """`spread` is how much the runs of the recipe differ, the candidate included."""
-    generator, found, gate = np.random.default_rng(0), Counter(), Gate(policy, 10_000, runs)
+    generator, found, gate = np.random.default_rng(0), Counter(), Gate(policy, 10_000, ["run"] * runs)
     for _ in range(trials):
         difficulty, luck = generator.normal(-1, 2, 4000), generator.normal(0, spread, 1 + runs)
         outcome = gate.first(ResolvedSettings(examples=1000, epsilon=0.1))

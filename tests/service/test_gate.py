@@ -119,9 +119,36 @@ def test_a_saturated_baseline_is_refused_with_an_epsilon_that_works_and_a_baseli
     name_it("main", [other], epsilon=blind.usable_epsilon)
     name_it("main", [model])
     assert doer.check(other, data, baseline="main", **once).findings == checked.findings
+    name_it("found", [model], epsilon="auto", norm="l2")
+    first = doer.check(other, data, baseline="found", **once).candidate.settings
+    name_it("found", [other])
+    assert (first.norm, (doer.baselines if doer is not flatness else LocalBaselines()).get("found").epsilon) == (
+        "l2",
+        first.epsilon,
+    )
+    with refused("invalid_request", "must be a number"):
+        doer.check(other, data, epsilon="auto", policy={"limits": {"robust_error": 0.9}})
 
 
-def test_a_saturated_model_passes_no_limit_on_flatness(data, runs):
+def test_a_candidate_that_only_guesses_regresses_and_such_a_baseline_is_an_error(gate, data, runs, saved):
+    model, dead = saved(runs[0], "main.pt"), saved(runs[0], "dead.pt", 0)
+    assert gate[0].check(dead, data, baseline=model, **LOSSES).verdict == "regressed"
+    with refused("chance_accuracy", "run dead.pt"):
+        gate[0].check(model, data, baseline=[model, dead], **LOSSES)
+
+
+def test_one_odd_run_does_not_blind_the_gate(data, runs, saved):
+    odd, worse = (saved(runs[0], f"{count}.pt", shunned=[*range(count)]) for count in (4, 5))
+    policy = {"looks": 1, "tolerances": {"class_clean_error": "off", "class_robust_error": "off"}}
+    found = flatness.check(
+        saved(runs[1], "blunt.pt", 20), data, baseline=[runs[0], odd, worse], policy=policy, **LOSSES
+    )
+    assert found.verdict == "regressed"
+    assert "Are they of one recipe?" in checks.markdown(found, {})
+
+
+def test_a_saturated_model_passes_no_limit_on_flatness_and_its_landscape_says_so(data, runs):
+    assert flatness.landscape(runs[0], data, epsilon=0.4, examples=16, points=3, directions=1).usable_epsilon < 0.4
     with refused("saturated", "The model"):
         flatness.check(runs[0], data, policy={"limits": {"average_flatness": 100}}, epsilon=0.4, examples=32)
 
@@ -143,9 +170,10 @@ def test_a_limit_on_the_worst_case_is_judged_at_the_size_that_was_asked_for(gate
 def test_several_runs_widen_what_is_allowed_and_a_check_names_both_sides_as_they_were(gate, data, runs, saved):
     doer, name_it = gate
     files = [
-        saved(run, f"seed {seed}.pt", scale) for seed, (run, scale) in enumerate(zip(runs, (1, 2, 3), strict=False))
+        saved(run, f"seed {seed}.pt", scale)
+        for seed, (run, scale) in enumerate(zip(runs, (1.5, 1.8, 2.1), strict=False))
     ]
-    candidate = saved(runs[3], "earlier.pt", 3.3)
+    candidate = saved(runs[3], "earlier.pt", 2.2)
     options = LOSSES | {"policy": {"looks": 1, "tolerances": {"robust_loss": "5%"}}}
     assert doer.check(candidate, data, baseline=files[0], **options).verdict == "regressed"
     name_it("main", [*files, files[0]], {"commit": "4e1f"})

@@ -39,11 +39,12 @@ def compare(
     findings, temperature = [each for figure in compared for each in changes(candidate, figure)], None
     if tempered:
         left = {figure: changes(tempered, figure)[0] for figure in compared if figure in SCALED}
-        failed = [each.figure for each in findings if each.figure in left and each.verdict != "passed"]
+        failed = [each for each in findings if each.figure in left and each.verdict != "passed"]
+        is_gone = [left[each.figure].value <= min(each.allowed, each.value / 2) for each in failed]
         temperature = Temperature(
             ratio=tempered.settings.temperature / candidate.settings.temperature,
             findings=[*left.values()],
-            explains=bool(failed) and all(each.value <= each.allowed for each in left.values()),
+            explains=bool(failed) and all(is_gone) and not candidate.saturated,
         )
         if policy.ignore_temperature:
             findings = [left.get(each.figure, each) for each in findings]

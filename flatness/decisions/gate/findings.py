@@ -18,9 +18,10 @@ ROUNDING = 1e-4  # of the robust loss. Two exports of one model differ by less, 
 FEWEST_DEGREES = 3  # of freedom. With fewer, Student's quantile would allow anything.
 CLASS_SPREAD_CONFIDENCE = 0.9
 CLASSES_LISTED = 10
-SUSPECT = 4 / 3  # times what is allowed: a class that seems to have lost so much needs another look
+SUSPECT = 0.85  # of what is allowed: a class that seems to have lost so much needs another look
+WIDEST = 3  # times the `auto` tolerance. Runs that would allow more are hardly of one recipe.
 # A class's `auto` tolerance is the larger of a number of points and a part of its recall.
-CLASS_TOLERANCES = {"class_clean_error": (0.15, 0.25), "class_robust_error": (0.25, 0.5)}
+CLASS_TOLERANCES = {"class_clean_error": (0.2, 0.4), "class_robust_error": (0.35, 0.7)}
 
 
 def difference(figure: str, candidate: Measurement, runs: Runs, tolerance: Tolerance, confidence: float) -> Finding:
@@ -28,14 +29,14 @@ def difference(figure: str, candidate: Measurement, runs: Runs, tolerance: Toler
     levels = {
         name: float(np.mean([getattr(run, name).value for run in runs])) for name in FIGURES if getattr(candidate, name)
     }
-    usual: Any = FIGURES[figure].tolerance
-    allowed, estimate = _amount(tolerance, abs(levels[figure]), usual(levels)), mean.estimate(confidence)
+    rule: Any = FIGURES[figure].tolerance
+    allowed, estimate = _amount(tolerance, abs(levels[figure]), rule(levels)), mean.estimate(confidence)
     if FIGURES[figure].kind != "error":
         allowed = max(allowed, ROUNDING * runs[0].robust_loss.value)
     # Where not one loss differs it is the same model, and no unseen example could tell the two apart.
     elif any(candidate.per_example.robust_loss != run.per_example.robust_loss for run in runs):
         estimate = paired_share(_columns(figure, [candidate])[0], _columns(figure, runs).mean(0), confidence)
-    against = _against(before, allowed, confidence)
+    against = _against(before, allowed, rule(levels), confidence)
     return Finding(
         figure=figure,
         candidate=getattr(candidate, figure).value,
@@ -48,7 +49,8 @@ def difference(figure: str, candidate: Measurement, runs: Runs, tolerance: Toler
 def classes(figure: str, candidate: Measurement, runs: Runs, tolerance: Tolerance, confidence: float) -> list[Finding]:
     """The classes that did not pass, or else the one that came nearest to failing.
 
-    Few examples can never show that a class is unharmed. So one passes unless its loss is both large and significant.
+    Few examples can neither show that a class is unharmed, nor tell its loss closely. So one regresses if it lost more
+    than is allowed, and certainly half of that, and it passes unless it nearly does so.
     """
     ours, theirs = _columns(BY_CLASS[figure], [candidate])[0], _columns(BY_CLASS[figure], runs)
     labels, names = np.array(candidate.per_example.label), candidate.per_example.class_name
@@ -58,10 +60,11 @@ def classes(figure: str, candidate: Measurement, runs: Runs, tolerance: Toleranc
         usual, before = theirs[:, rows].mean(0), theirs[:, rows].mean(1).tolist()
         estimate = paired_share(ours[rows], usual, 1 - (1 - confidence) / len(present))
         recall, (least, part) = 1 - float(usual.mean()), CLASS_TOLERANCES[figure]
-        against = _against(before, _amount(tolerance, recall, max(least, part * recall)), CLASS_SPREAD_CONFIDENCE)
-        is_suspect = estimate.low > against["allowed"] or (
-            estimate.low > 0 and estimate.value > SUSPECT * against["allowed"]
-        )
+        auto = max(least, part * recall)
+        against = _against(before, _amount(tolerance, recall, auto), auto, CLASS_SPREAD_CONFIDENCE)
+        allowed = against["allowed"]
+        is_suspect = estimate.low > 0 and estimate.value > SUSPECT * allowed
+        is_lost = estimate.low > allowed / 2 and estimate.value > allowed
         findings.append(
             Finding(
                 figure=figure,
@@ -69,11 +72,11 @@ def classes(figure: str, candidate: Measurement, runs: Runs, tolerance: Toleranc
                 class_name=names[rows[0]] if names else None,
                 candidate=float(ours[rows].mean()),
                 standard_error=float(np.std(ours[rows] - usual)) / len(rows) ** 0.5,
-                verdict=_verdict(estimate, against["allowed"]) if is_suspect else "passed",
+                verdict="regressed" if is_lost else "undecided" if is_suspect else "passed",
                 **dict(estimate) | against,
             )
         )
-    findings.sort(key=lambda finding: finding.allowed - finding.low)
+    findings.sort(key=lambda finding: (finding.verdict != "regressed", finding.allowed / 2 - finding.low))
     return [finding for finding in findings if finding.verdict != "passed"][:CLASSES_LISTED] or findings[:1]
 
 
@@ -91,12 +94,18 @@ def level(figure: str, candidate: Measurement, limit: float, confidence: float) 
     )
 
 
-def _against(values: Sequence[float], tolerated: float, confidence: float) -> dict[str, Any]:
+def _against(values: Sequence[float], tolerated: float, auto: float, confidence: float) -> dict[str, Any]:
     """A change is allowed if it is tolerated, or within the prediction interval for one more run of the recipe."""
     count = len(values)
     spread = float(np.std(values, ddof=1)) if count > 1 else None
-    usual = t_quantile(confidence, max(count - 1, FEWEST_DEGREES)) * (spread or 0) * (1 + 1 / count) ** 0.5
-    return {"against": "baseline", "baseline": np.mean(values), "spread": spread, "allowed": max(tolerated, usual)}
+    predicted = t_quantile(confidence, max(count - 1, FEWEST_DEGREES)) * (spread or 0) * (1 + 1 / count) ** 0.5
+    return {
+        "against": "baseline",
+        "baseline": np.mean(values),
+        "spread": spread,
+        "runs_disagree": predicted > max(tolerated, WIDEST * auto),
+        "allowed": max(tolerated, min(predicted, WIDEST * auto)),
+    }
 
 
 def _amount(tolerance: Tolerance, whole: float, usual: float) -> float:

@@ -46,9 +46,15 @@ class LocalBaselines:
         runs, before = distinct(runs), next((each for each in self.list() if each.name == name), None)
         first = {"checkpoint": runs[0].checkpoint, "checkpoint_name": runs[0].name}
         baseline = Baseline(name=name, created=datetime.now(UTC), runs=runs, **first | move.after(before))
-        with replacing(self._folder / "baselines" / f"{baseline.created:%Y%m%d%H%M%S%f}.json") as draft:
-            draft.write_text(baseline.model_dump_json(), "utf-8")
-        return baseline
+        return self.add(baseline)
+
+    def add(self, move: Baseline) -> Baseline:
+        """Its file's name sorts after all others, even if the clock has stepped back."""
+        earlier = (int(file.stem) + 1 for file in self._folder.glob("baselines/*.json") if file.stem.isdecimal())
+        number = max([int(f"{move.created:%Y%m%d%H%M%S%f}"), *earlier])
+        with replacing(self._folder / "baselines" / f"{number}.json") as draft:
+            draft.write_text(move.model_dump_json(), "utf-8")
+        return move
 
     def get(self, name: str) -> Baseline:
         return self.history(name)[0]

@@ -6,7 +6,7 @@ from typing import Any
 from flatness.errors import FlatnessError, printable
 from flatness.schema.checks import MOST_RUNS, Run
 from flatness.schema.service import Baseline
-from flatness.schema.settings import Settings
+from flatness.schema.settings import AUTO, Settings
 
 
 def listed(baseline: Any) -> list[Any]:
@@ -40,14 +40,14 @@ def sides_of(given: Sequence[Run | Baseline]) -> dict[str, Any]:
     }
 
 
-def with_kept_epsilon(asked: Settings, given: Sequence[Run | Baseline]) -> Settings:
-    """A check's options. Unless they have an ε of their own, they get that of the first baseline that keeps one."""
+def with_kept_threat(asked: Settings, given: Sequence[Run | Baseline], *, has_norm: bool) -> Settings:
+    """A check's options. Without an ε, they get the threat of the first baseline that keeps one for their norm."""
     for each in given if asked.epsilon is None else ():
-        if isinstance(each, Baseline) and each.epsilon is not None and each.norm == asked.norm:
-            return asked.changed(epsilon=each.epsilon, auto_epsilon=False)
+        if isinstance(each, Baseline) and each.epsilon is not None and (each.norm == asked.norm or not has_norm):
+            return asked.changed(norm=each.norm, epsilon=each.epsilon, auto_epsilon=False)
     return asked
 
 
-def baseline_called(runs: Sequence[Run], number: int) -> str:
-    """For an error."""
-    return f"The baseline's run {runs[number].name}" if len(runs) > 1 else "The baseline"
+def awaits_epsilon(baseline: Baseline, checked: Sequence[Run], norm: str) -> bool:
+    """Whether `baseline` is to keep the ε that a check has just found on the runs `checked`."""
+    return (baseline.epsilon, baseline.norm, baseline.runs) == (AUTO, norm, [*checked])

@@ -14,6 +14,7 @@ from flatness.decisions.fingerprint import retake_settings
 from flatness.decisions.gate.comparison import SCALED, compare, verdict_of
 from flatness.decisions.gate.looks import EARLY, Look, compared_figures, plan_looks
 from flatness.decisions.saturation import pilot_of, saturated
+from flatness.errors import FlatnessError
 from flatness.schema.checks import BY_CLASS, Comparison, Finding, Policy
 from flatness.schema.figures import FIGURES, figures_of
 from flatness.schema.requests import Request
@@ -30,6 +31,7 @@ class Step(Request):
     look: int
     ratio: float | None = None  # if the candidate is also measured with its logits divided by this
     settled: list[Finding] = []
+    guesses: bool = False  # the candidate does no better than chance
 
 
 class Order(NamedTuple):
@@ -41,24 +43,39 @@ class Order(NamedTuple):
 class Gate:
     policy: Policy
     available: int  # examples in the split
-    runs: int  # of the baseline
+    runs: Sequence[str]  # the names of the baseline's
 
     def first(self, settings: ResolvedSettings) -> Step:
+        if settings.auto_epsilon and not self.runs:
+            raise FlatnessError(
+                "invalid_request",
+                "Without a baseline, `epsilon` must be a number: auto would give a weaker model a weaker attack, until "
+                "it met the limits. `flatness measure --epsilon auto` on a model that you trust finds one.",
+            )
         return Step(settings=settings, look=self.looks(settings)[0].number)
 
     def looks(self, settings: ResolvedSettings) -> list[Look]:
-        return plan_looks(settings, self.available, self.policy, has_baseline=self.runs > 0)
+        return plan_looks(settings, self.available, self.policy, has_baseline=bool(self.runs))
 
     def name_of(self, step: Step) -> str:
         return "finding ε" if step.settings.auto_epsilon else self._look(step).name
 
     def orders(self, step: Step) -> list[Order]:
-        runs = range(1, self.runs + 1)
+        runs = range(1, len(self.runs) + 1)
         if step.settings.auto_epsilon:  # on the baseline, so that no candidate can choose an easier one
-            return [Order(side, pilot_of(step.settings)) for side in runs or [CANDIDATE]]
+            return [Order(side, pilot_of(step.settings)) for side in runs]
         settings = self._look(step).settings
-        tempered = [settings.changed(temperature=settings.temperature * step.ratio)] if step.ratio else []
-        return [Order(side, settings) for side in (CANDIDATE, *runs)] + [Order(CANDIDATE, each) for each in tempered]
+        own = settings.changed(allow_chance=True) if step.guesses else settings
+        tempered = [Order(CANDIDATE, own.changed(temperature=own.temperature * step.ratio))] if step.ratio else []
+        return [Order(CANDIDATE, own), *(Order(side, settings) for side in runs), *tempered]
+
+    def despite(self, step: Step, side: int, error: FlatnessError) -> Step:
+        """The step to take after an order has failed, if any. To guess where the baseline does not is to regress."""
+        if side != CANDIDATE:
+            raise error.about(self._called(side))
+        if error.code != "chance_accuracy" or not self.runs or step.guesses:
+            raise error
+        return step.changed(guesses=True)
 
     def after(self, step: Step, found: Sequence[Measurement]) -> Step | Comparison:
         """`found` is what `orders` gave, in that order."""
@@ -67,12 +84,14 @@ class Gate:
             return step.changed(settings=step.settings.changed(epsilon=epsilon, auto_epsilon=False))
         if again := retake_settings(step.settings, found):
             return step.changed(settings=again)
-        candidate, *runs = found[: 1 + self.runs]
+        candidate, *runs = found[: 1 + len(self.runs)]
         following = step.changed(look=step.look + 1, ratio=None)
-        if (blind := [run for run in runs if run.saturated]) and self._needs_survivors(candidate):
+        blind = {side: run for side, run in enumerate(runs, 1) if run.saturated}
+        if blind and self._needs_survivors(candidate):
             if step.look == EARLY:
                 return following
-            raise saturated("The baseline", min(blind, key=lambda run: run.usable_epsilon or 0))
+            side = min(blind, key=lambda side: blind[side].usable_epsilon or 0)
+            raise saturated(self._called(side), blind[side])
         tempered = found[-1] if step.ratio else None
         comparison = compare(candidate, runs, self.policy, self._look(step), step.settled, tempered)
         settled = [f for f in comparison.findings if f.against == "limit" and FIGURES[f.figure].depends_on_size]
@@ -86,6 +105,9 @@ class Gate:
         if candidate.saturated and has_flatness and comparison.verdict != "regressed":
             raise saturated("The model", candidate)
         return comparison
+
+    def _called(self, side: int) -> str:
+        return f"The baseline's run {self.runs[side - 1]}" if self.runs[1:] else "The baseline"
 
     def _look(self, step: Step) -> Look:
         return next(look for look in self.looks(step.settings) if look.number == step.look)

@@ -37,11 +37,17 @@ def measured_fields(member: object) -> dict[str, Any] | None:
     return {"test": test, "train": train, "robust_losses": losses}
 
 
-def measured_entries(members: Mapping[str, object], labels: Mapping[str, object]) -> list[StudyEntry]:
+def measured_entries(
+    members: Mapping[str, object], labels: Mapping[str, object], options: Mapping[str, object]
+) -> list[StudyEntry]:
     """An entry for each if they are results, and none if they are models."""
     known = {name: fields for name, member in members.items() if (fields := measured_fields(member))}
     if known and len(known) < len(members):
         raise mixed()
+    if known and (given := [name for name, value in options.items() if value is not None]):
+        raise FlatnessError(
+            "invalid_request", f"These results are measured already, so `{given[0]}` cannot apply. Leave it out."
+        )
     entries = [StudyEntry.parse(fields | {"name": name, "labels": labels[name]}) for name, fields in known.items()]
     require_alike(entries)
     return entries

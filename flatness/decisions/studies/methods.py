@@ -6,6 +6,7 @@ from math import inf
 
 from flatness.decisions.ranking import pairs_of
 from flatness.decisions.studies.runs import grouped, settings_of
+from flatness.schema.figures import figures_of
 from flatness.schema.studies import (
     AVERAGED,
     Contrast,
@@ -57,7 +58,7 @@ def methods_of(runs: Sequence[StudiedRun], entries: Entries) -> tuple[list[Metho
             last=_means(values[method]["last"], values[minus]["last"]),
             last_minus_best=over_runs(_overfitting(groups[method]), _overfitting(groups[minus])),
         )
-        for minus, method in pairs_of([method.name for method in methods if method.best.robust_loss])
+        for minus, method in pairs_of([method.name for method in methods])
     ]
     return methods, contrasts
 
@@ -75,16 +76,30 @@ def by_label(runs: Sequence[StudiedRun], entries: Entries) -> Iterator[LabelGrou
 
 def _values(runs: Sequence[StudiedRun], entries: Entries) -> dict[str, dict[str, list[float]]]:
     """Each figure of the runs' best checkpoints, and of their last."""
-    chosen = {at: [entries[name] for run in runs if (name := getattr(run, at))] for at in ("best", "last")}
+    lasts = [entries[run.last] for run in runs if run.last]
+    # A run that is saturated throughout has no best, and its last stands in.
+    bests = [entries[run.best or run.last or run.checkpoints[-1]] for run in runs]
     return {
-        at: {figure: [known.value for entry in own if (known := entry.figure(figure))] for figure in AVERAGED}
-        for at, own in chosen.items()
+        at: {figure: _figures(own, figure) for figure in AVERAGED} for at, own in (("best", bests), ("last", lasts))
     }
 
 
+def _figures(entries: Sequence[StudiedCheckpoint], figure: str) -> list[float]:
+    """A saturated checkpoint has only errors. A mean without it would flatter a method whose runs collapse."""
+    if figure in figures_of("error"):
+        return [getattr(entry.test, figure).value for entry in entries]
+    known = [each.value for entry in entries if (each := entry.figure(figure))]
+    return known if len(known) == len(entries) else []
+
+
 def _means(values: Mapping[str, list[float]], less: Mapping[str, list[float]] | None = None) -> Means:
-    return Means(**{figure: over_runs(own, less[figure] if less else None) for figure, own in values.items()})
+    means = {figure: over_runs(own, less[figure] if less else None) for figure, own in values.items()}
+    for figure in figures_of("error", "loss") if not less else ():
+        if (mean := means[figure]) and mean.low is not None and mean.high is not None:
+            mean.low, mean.high = max(mean.low, 0), min(mean.high, 1 if figure in figures_of("error") else inf)
+    return Means(**means)
 
 
 def _overfitting(runs: Sequence[StudiedRun]) -> list[float]:
-    return [run.last_minus_best.value for run in runs if run.last_minus_best]
+    known = [run.last_minus_best.value for run in runs if run.last_minus_best]
+    return known if len(known) == sum(run.last is not None for run in runs) else []

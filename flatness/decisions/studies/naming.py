@@ -24,7 +24,7 @@ _START, _END = "(?<![a-z0-9])", "(?![a-z0-9=])"
 _FILLER = "(?:checkpoint|ckpt|chkpt|model|net|weight|snapshot|state_dict|result|lightning_log)s?"
 _SETTING = (
     "(?:lr|wd|decay|eps|epsilon|alpha|beta|gamma|lambda|rho|momentum|dropout|bs|batch|size|width|depth|layers|steps"
-    "|epochs|resnet|vgg|wrn|densenet|vit|cifar)"
+    "|epochs|prune|pruned|sparsity|wideresnet|resnext|resnet|vgg|wrn|densenet|vit|cifar)"
 )
 _METRIC = "(?:loss|acc|accuracy|err|error|score|top[15]|f1|auc|iou)"
 _SPLIT = "(?:val|valid|validation|test|train|robust|rob|adv|clean|pgd)"
@@ -40,7 +40,7 @@ CLOCK = _pattern(
     r"(?<!max_)(?<!warmup_)(?<!lr_)(?<!pgd_)(?<!num_)"
     rf"(epoch|{_START}(?:global_step|step|iteration|iter|it|ep|(?<!\.)e(?=\d)))[-_=. ]?(\d{{1,15}}(?:\.\d+)?k?)"
 )
-REPEAT = _pattern(rf"{_START}({'|'.join(REPEATS)}|replicate|rep|s(?=\d{_END}))[-_= ]?(\d{{1,15}}){_END}(?!\.\d)")
+REPEAT = _pattern(rf"{_START}({'|'.join(REPEATS)}|replicate|rep|s(?=\d{{1,4}}{_END}))[-_= ]?(\d{{1,15}}){_END}(?!\.\d)")
 NUMBERED_FOLDER = _pattern(r"(?<![^/])(\d{1,15})(?![^/])")
 NUMBERED_CHECKPOINT = _pattern(rf"{_START}{_FILLER}[-_. ]?(\d{{1,15}}k?){_END}(?!\.\d)")
 # At the start or the end of a file's name, unless it is part of a longer number or the value of a setting.
@@ -113,13 +113,16 @@ def read_name(name: str, *, keeps_fractions: bool = False) -> Reading:
         stem = stem[: clock.end()] + FRACTION.sub(lambda match: match[1] or " ", stem[clock.end() :])
     stem = take(REPEAT, take(CLOCK, stem))
     is_numbered = bool(labels)
-    folder, stem = take(REPEAT, take(CLOCK, folder)), take(PAIR, stem)
-    folder = take(NUMBERED_FOLDER, take(PAIR, folder), "seed")
+    # Above files that count epochs, a step is a setting, such as an attack's.
+    folder, stem = take(REPEAT, folder if "epoch" in labels else take(CLOCK, folder)), take(PAIR, stem)
+    folder = take(PAIR, folder)
     if labels.keys().isdisjoint(CLOCKS):
         stem = take(NUMBER, take(NUMBERED_CHECKPOINT, stem, "checkpoint"), "checkpoint")
         is_numbered |= "checkpoint" in labels
         if not (BEST.search(stem) or LAST.search(stem) or _words(stem)):
             folder = take(NUMBERED_CHECKPOINT, folder, "checkpoint")
+    if is_numbered or BEST.search(stem) or LAST.search(stem):  # else the folder's number might as well be a step
+        folder = take(NUMBERED_FOLDER, folder, "seed")
     # As in `best/model.pt`.
     above, _, holder = folder.rpartition("/")
     if not _words(stem) and (BEST.fullmatch(_words(holder)) or LAST.fullmatch(_words(holder))):

@@ -69,6 +69,10 @@ class Experiment:
         self.objective = self.objective.within(epsilon or self.objective.threat.epsilon)
         return options.changed(epsilon=self.objective.threat.epsilon, auto_epsilon=False)
 
+    def lower_epsilon(self) -> float | None:
+        """For a result that is saturated."""
+        return usable_epsilon(self.objective, self.split, self.objective.threat.epsilon / 2)
+
     def provenance(self) -> Provenance:
         runner = self.objective.runner
         device = runner.weights.device

@@ -17,7 +17,7 @@ from flatness.engine.search.walks import Walks
 from flatness.engine.search.worst import ascended
 from flatness.inputs.datasets.split import Split
 from flatness.presets import FAST, LIKELY_PASSES, likely_passes
-from flatness.schema.results import Gain, Landscape, OnProgress, Surface
+from flatness.schema.results import Gain, Landscape, OnProgress, Surface, is_saturated
 from flatness.schema.settings import Direction, ResolvedLandscapeSettings
 
 
@@ -52,12 +52,15 @@ def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Land
             line = lines.max(0) if settings.direction == "adversarial" else lines.mean(0)
             if settings.direction == "random" and len(lines) > 1:
                 errors = (lines[..., 0].std(0, ddof=1) / len(lines) ** 0.5).tolist()
+    saturated = is_saturated(float(reference.clean_fooled.float().mean()), float(reference.fooled.float().mean()))
     return Landscape(
         steps=(np.arange(-half, half + 1) / half).tolist(),
         losses=line[:, 0].tolist(),
         clean_losses=line[:, 1].tolist(),
         standard_errors=errors,
         surface=surface,
+        saturated=saturated,
+        usable_epsilon=experiment.lower_epsilon() if saturated else None,
         evidence=evidence,
         settings=settings,
         provenance=experiment.provenance(),

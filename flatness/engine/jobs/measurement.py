@@ -14,7 +14,6 @@ from flatness.engine.jobs.pictures import pictures
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
-from flatness.engine.probes.saturation import usable_epsilon
 from flatness.engine.search.points import Points
 from flatness.errors import printable
 from flatness.inputs.datasets.split import Sample, Split
@@ -102,7 +101,7 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
         cost=experiment.cost(),
     )
     if measurement.saturated:
-        measurement.usable_epsilon = usable_epsilon(experiment.objective, experiment.split, settings.epsilon / 2)
+        measurement.usable_epsilon = experiment.lower_epsilon()
         measurement.cost = experiment.cost()
     return measurement
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from flatness.reports.plots.marks import legend, panels, titled
+from flatness.reports.plots.marks import legend, mark_saturated, panels, titled
 from flatness.schema.results import Landscape
 
 
@@ -23,6 +23,7 @@ def draw_landscapes(figure: Figure, landscapes: Mapping[str, Landscape]) -> None
         titled(axes, name)
         axes.set_xlabel(f"step along the {ways.copy().pop()}" if len(ways) == 1 else "step")
     legend(robust)
+    mark_saturated(figure, landscapes)
     grids = [
         (f"{title} {name}".strip(), steps, grid)
         for name, (steps, surface) in surfaces.items()

@@ -13,6 +13,7 @@ from flatness.schema.figures import Estimate, figures_of
 from flatness.schema.studies import OverRuns
 
 Bounded = Estimate | OverRuns
+from flatness.schema.results import Landscape, Result
 
 PANEL_INCHES = (4.2, 3.2)
 
@@ -71,6 +72,12 @@ def legend(axes: Axes) -> None:
     handles, labels = axes.get_legend_handles_labels()
     if len(labels) > 1:
         axes.figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 5))
+
+
+def mark_saturated(figure: Figure, results: Mapping[str, Result | Landscape]) -> None:
+    if saturated := [name for name, result in results.items() if result.saturated]:
+        which = f" ({', '.join(saturated)[:80]})" if any(saturated) else ""
+        figure.supxlabel(f"Saturated{which}: at this ε, losses and flatness show only how large the logits are.")
 
 
 def nothing_yet(figure: Figure, message: str) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from flatness.reports.plots.marks import band, legend, panels, rows_named, titled, whiskers
+from flatness.reports.plots.marks import band, legend, mark_saturated, panels, rows_named, titled, whiskers
 from flatness.reports.wording import TITLES
 from flatness.schema.figures import FIGURES, figures_of
 from flatness.schema.results import Result
@@ -21,9 +21,7 @@ GROUPS = {
 
 def draw_results(figure: Figure, results: Results) -> None:
     drawings = list(_drawings(results))
-    if saturated := [name for name, result in results.items() if result.saturated]:
-        which = f" ({', '.join(saturated)[:80]})" if any(saturated) else ""
-        figure.supxlabel(f"Saturated{which}: at this ε, losses and flatness show only how large the logits are.")
+    mark_saturated(figure, results)
     for axes, draw in zip(panels(figure, len(drawings)), drawings, strict=True):
         draw(axes, results)
     legend(figure.axes[0])
