@@ -9,6 +9,10 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel, Field
 
+# What a job holds at its peak.
+COPIES_OF_WEIGHTS = (9, 18)  # for the robust loss alone, and with the default measures
+BYTES_PER_PIXEL = 20
+
 
 class ProblemDetails(BaseModel):
     """An error as RFC 9457 writes it."""
@@ -25,6 +29,8 @@ class FlatnessError(Exception):
 
     `status` is what the HTTP API answers with. Most failures are about the user's input, hence the default.
     """
+
+    retry_after = 0.0  # the seconds for which a busy server asks to be left alone
 
     def __init__(self, code: str, detail: str, status: int = 422) -> None:
         super().__init__(code, detail, status)
@@ -44,7 +50,13 @@ class FlatnessError(Exception):
     @property
     def problem(self) -> ProblemDetails:
         title = self.code.replace("_", " ").capitalize()
-        return ProblemDetails(title=title, status=self.status, code=self.code, detail=self.detail)
+        return ProblemDetails(
+            type=f"urn:flatness:problem:{self.code}",
+            title=title,
+            status=self.status,
+            code=self.code,
+            detail=self.detail,
+        )
 
     @classmethod
     def from_problem(cls, problem: ProblemDetails) -> "FlatnessError":
@@ -83,10 +95,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(m in str(error) for m in marks))
 
 
-def out_of_memory() -> FlatnessError:
-    return FlatnessError(
-        "out_of_memory", "The job needs more memory than it may use. Ask for fewer examples, or use a larger worker."
-    )
+def out_of_memory(model_bytes: int = 0, pixels: int = 0) -> FlatnessError:
+    """With advice by what the memory went to. `pixels` are those of all the examples, in each channel."""
+    alone, with_flatness = (copies * model_bytes / 2**30 for copies in COPIES_OF_WEIGHTS)
+    for_examples = BYTES_PER_PIXEL * pixels / 2**30
+    if max(with_flatness, for_examples) < 0.25:
+        advice = "Use a machine with more memory, or a smaller model or images."
+    elif for_examples > with_flatness:
+        advice = f"Its examples need about {for_examples:.1f} GiB. Ask for fewer examples, or use a larger machine."
+    else:
+        advice = (
+            f"It went to the model, of {model_bytes / 2**20:,.0f} MiB, which needs about {alone + 1:.1f} GiB for "
+            f"`robust_loss` alone and {with_flatness + 1:.1f} GiB with flatness, or twice that if it is saved in 16 "
+            "bits. Use a machine with that much, within a worker's FLATNESS_JOB_MEMORY_BYTES."
+        )
+    return FlatnessError("out_of_memory", f"The job needs more memory than it may use. {advice}")
 
 
 def forbidden_operation(finding: str) -> FlatnessError:

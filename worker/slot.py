@@ -1,5 +1,6 @@
 """The worker's side of its children: one is always ready, and each is watched while it runs its job."""
 
+import math
 import os
 import selectors
 import signal
@@ -16,13 +17,14 @@ from pydantic import ValidationError
 
 from flatness.errors import FlatnessError, ProblemDetails, out_of_memory
 from flatness.inputs.checkpoints import checkpoint_format
+from flatness.inputs.datasets import stored
 from flatness.limits import OUTCOME_BYTES
 from flatness.schema.leases import Claim, Outcome
 from flatness.schema.results import Gain, OnProgress, Provenance
 from flatness.service.confinement.process import bare_environment, obstacle
 from flatness.service.gpus import working_device
 from flatness.service.settings import SlotSettings
-from worker.messages import AFTER_AN_EXPORT, CHECKPOINT, FILES, SCRATCH, Assignment, Message
+from worker.messages import AFTER_AN_EXPORT, CHECKPOINT, DATASET, FILES, SCRATCH, Assignment, Message
 
 PRINTED_BYTES = 16 * 2**20
 SCRATCH_BYTES = 2**30
@@ -105,7 +107,7 @@ class Slot:
                         heard = time.monotonic()
                         on_progress(message.progress)
                 check_wanted()
-                self._check_limits(child, time.monotonic() - started, time.monotonic() - heard)
+                self._check_limits(child, claim, time.monotonic() - started, time.monotonic() - heard)
         except (Crash, BrokenPipeError):
             words = child.last_words()
             raise Crash(f"Its process {_ending(self._end_child())}. {words}".strip()) from None
@@ -137,7 +139,7 @@ class Slot:
         child, self._child = self._child, None
         return child.end(order) if child else None
 
-    def _check_limits(self, child: "_Child", running: float, silent: float) -> None:
+    def _check_limits(self, child: "_Child", claim: Claim | None, running: float, silent: float) -> None:
         settings = self._settings
         if running > settings.job_seconds:
             raise FlatnessError(
@@ -151,9 +153,13 @@ class Slot:
                 "It seems to loop for ever.",
             )
         if child.memory() > settings.job_memory_bytes:
-            raise out_of_memory()
+            raise self._out_of_memory(claim) if claim else out_of_memory()
         if child.printed > PRINTED_BYTES or _bytes_under(self._scratch) > SCRATCH_BYTES:
             raise _too_much_output()
+
+    def _out_of_memory(self, claim: Claim) -> FlatnessError:
+        pixels = claim.task.settings.examples * math.prod(stored.load(self.files / DATASET).contents.shape)
+        return out_of_memory((self.files / CHECKPOINT).stat().st_size, pixels)
 
 
 class _Child:

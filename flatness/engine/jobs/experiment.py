@@ -1,6 +1,7 @@
 """What every kind of job does first and last: load and probe the model, and account for what was done."""
 
 import gc
+import math
 import platform
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -17,7 +18,7 @@ from flatness.engine.jobs.tracking import Tracker
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.model.calling import find_call
 from flatness.engine.model.classifier import Classifier
-from flatness.engine.model.loading import Model, load
+from flatness.engine.model.loading import Model, load, size_of
 from flatness.engine.probes.accuracy import check_accuracy
 from flatness.engine.probes.behaviour import check_behaviour, require_movable_weights
 from flatness.engine.probes.labels import check_labels, labelled_for
@@ -127,7 +128,7 @@ def run_experiment(
     started, (device, passed_over), split = time.monotonic(), chosen_device(device), split.part(options).read()
     fallbacks = [passed_over] if passed_over else []
     keep_freed_memory()
-    with exact_arithmetic(device), _named_failures():
+    with exact_arithmetic(device), _named_failures(model, options.examples * math.prod(split.contents.shape)):
         loaded = load(model, device)
         first = as_images(as_pixels(split.images[np.arange(min(len(split), 4))], device))
         call = find_call(loaded.module, first, split.class_count, options)
@@ -171,13 +172,13 @@ def run_experiment(
 
 
 @contextmanager
-def _named_failures() -> Iterator[None]:
+def _named_failures(model: Model, pixels: int) -> Iterator[None]:
     """A model that passed the probes may still raise on some batch, or under some ν."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise out_of_memory() from error
+            raise out_of_memory(size_of(model), pixels) from error
         raise FlatnessError(
             "model_failed",
             f"The model failed during the search ({last_line(error)}). It must take any batch of images in [0, 1], "

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +62,13 @@ def sha256_of(model: Model) -> str:
         digest.update(name.encode())
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def size_of(model: Model) -> int:
+    """In bytes: of a file, or of a live module's weights."""
+    return (
+        sum(each.nbytes for each in model.parameters()) if isinstance(model, nn.Module) else Path(model).stat().st_size
+    )
 
 
 def _path_of(model: object) -> Path:
@@ -125,8 +133,8 @@ def _refuse_quantised(module: nn.Module) -> None:
 
 def _refuse_non_finite(module: nn.Module) -> None:
     # A buffer may be an attention mask, which is -inf by design.
-    faults = [(name, ~tensor.isfinite()) for name, tensor in module.named_parameters()]
-    for name, fault in (*faults, *((name, tensor.isnan()) for name, tensor in module.named_buffers())):
+    faults = ((name, ~tensor.isfinite()) for name, tensor in module.named_parameters())
+    for name, fault in chain(faults, ((name, tensor.isnan()) for name, tensor in module.named_buffers())):
         if fault.any():
             raise FlatnessError(
                 "non_finite_weights",

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -141,7 +141,9 @@ class Compiler:
         weights, classes = self.classifier.weights, self.classifier.classes
         images = filled(self._images[-size:].flip(0, 3), size).contiguous(memory_format=torch.channels_last)
         images = off_black(images) if self.classifier.meets_poles else images
-        weights = weights * (1 + torch.arange(len(weights), device=images.device).sin() / 100)
+        weights = (
+            torch.arange(len(weights), dtype=weights.dtype, device=images.device).sin_().div_(100).add_(1).mul_(weights)
+        )
         return weights, images, Goal.of(torch.arange(size, device=images.device) % classes, classes)
 
     def _compiled(self, shape: Shape, gains: Sequence[Gain]) -> Compiled:
@@ -171,6 +173,16 @@ def _points_anywhere(gradient: Tensor) -> bool:
 
 def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], tolerances: Sequence[float]) -> None:
     for ours, theirs, tolerance in zip(found, expected, tolerances, strict=False):
-        ours, theirs = ours.nan_to_num(0, 0, 0), theirs.nan_to_num(0, 0, 0)
-        if ours.shape != theirs.shape or (ours - theirs).norm() > tolerance * theirs.norm():
-            raise ArithmeticError(f"The lowered model is off by {(ours - theirs).norm() / theirs.norm():.2g}")
+        if ours.shape != theirs.shape:
+            raise ArithmeticError(f"The lowered model gives the shape {[*ours.shape]}, not {[*theirs.shape]}")
+        parts = zip(_finite_parts(ours), _finite_parts(theirs), strict=True)
+        gap, length = torch.stack([torch.stack([(our - their).norm(), their.norm()]) for our, their in parts]).norm(
+            dim=0
+        )
+        if gap > tolerance * length:
+            raise ArithmeticError(f"The lowered model is off by {gap / length:.2g}")
+
+
+def _finite_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """One at a time, as a gradient may be as large as the weights."""
+    return (part.nan_to_num(0, 0, 0) for part in tensor.flatten().split(2**22))

@@ -18,6 +18,7 @@ from flatness.schema.results import Gain
 from flatness.schema.settings import Precision
 
 MOST_THREADS = 8  # beyond this they wait for the GIL, and more cores go to each operator instead
+MOST_WEIGHTS = 2**28  # of all threads together, as each holds a few copies under its own ν
 LARGE = 5e8  # operations per example, from which each operator is work enough for all the cores
 
 
@@ -67,7 +68,9 @@ def plan_for(graph: Graph, batch: int, device: torch.device, examples: int, prec
         # One size for all passes saves a compilation, and padding.
         size = widest = _power_of_two(min(group_for(examples), 2**28 / activations))
     cores = min(usable_cores(), torch.get_num_threads())
-    threads = 1 if operations > LARGE else cores // math.ceil(cores / MOST_THREADS)
+    weights = sum(node.meta["like"].numel() for node in graph.find_nodes(op="placeholder")[1:])
+    most = min(max(MOST_WEIGHTS // max(weights, 1), 1), MOST_THREADS)
+    threads = 1 if operations > LARGE else cores // math.ceil(cores / most)
     if torch.backends.mkldnn.is_available():
         gains |= {"onednn"}
     return Plan(

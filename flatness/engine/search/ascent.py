@@ -69,9 +69,9 @@ def climb(
     ascent, best = Ascent(objective.threat, objective.images(rows), start, run.momentum * (steps > 1)), None
     for step, size in enumerate(run.sizes if objective.threat.epsilon else ()):
         noise = run.noise * (1 - step / (NOISY_SHARE * steps))
-        if noise <= 0:
-            guide = model
-        elif step % STEPS_PER_NOISE == 0:
+        if noise <= 0 or step % STEPS_PER_NOISE == 0:
+            guide = model  # which frees the last noisy weights
+        if noise > 0 and step % STEPS_PER_NOISE == 0:
             guide = model.at(objective.noise.added_to(model.weights, noise, objective.seed_for(purpose, step)))
         logits, gradient = guide.gradients(start, aim if aim and step < aimed_steps else goal)
         if step < run.scored_starts:

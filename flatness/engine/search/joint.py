@@ -35,8 +35,9 @@ class JointAscent:
         want, minibatch = (Want.BOTH_GRADIENTS, self._minibatch) if moves_weights else (Want.INPUT_GRADIENT, count)
         for start in range(0, count, minibatch):
             end, model = min(start + minibatch, count), runner.at(noise(self.weights, start) if noise else self.weights)
-            batches = (slice(first, min(first + model.size, end)) for first in range(start, end, model.size))
+            batches = [slice(first, min(first + model.size, end)) for first in range(start, end, model.size)]
             gradient = reduce(Tensor.add_, runner.map(partial(self._move_points, model, want, size, target), batches))
+            del model  # before more copies of the weights are made
             if moves_weights:
                 self.shift = self._move(self.shift, gradient.nan_to_num_(0, 0, 0))
         return float(self._objective.loss.of_margins(self._margins).mean())

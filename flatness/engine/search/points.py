@@ -38,7 +38,8 @@ class Points:
         self, objective: Objective, weights: Tensor, points: Tensor | None = None, clean_logits: Tensor | None = None
     ) -> None:
         self.objective, self.model = objective, objective.runner.at(weights)
-        self._narrow = objective.runner.at(weights, objective.runner.plan.narrow_batch(len(objective)))
+        narrow = objective.runner.at(weights, objective.runner.plan.narrow_batch(len(objective)))
+        self._narrow = self.model if narrow.size == self.model.size else narrow  # each prepares its own weights
         logits = objective.logits(self.model, points)
         self.points = objective.images(objective.rows) if points is None else points
         self.margins, self.predictions = objective.margins(logits), logits.argmax(1)

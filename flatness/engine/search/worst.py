@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from heapq import nlargest
-from itertools import chain, cycle, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -45,6 +45,27 @@ class Worst(NamedTuple):
         return float(self.losses.mean())
 
 
+class _ToTheEdge:
+    """The loss is mostly linear across so small a ball. Where it is not, ν settles as the steps of δ shrink.
+
+    As a method of the ascent it would make a cycle, which keeps several copies of the weights until a collection.
+    """
+
+    def __init__(self, ball: WeightBall, parts: int) -> None:
+        self._ball, self._parts, self.pace = ball, parts, 1.0
+        self._latest: deque[Tensor] = deque()
+
+    def __call__(self, shift: Tensor, gradient: Tensor) -> Tensor:
+        self._latest.append(gradient)
+        if 2 * len(self._latest) < self._parts:  # else the first few examples would choose the classes that ν favours
+            return shift
+        edge = reduce(Tensor.add_, islice(self._latest, 2, None), self._latest[0] + self._latest[1])  # each part, once
+        if len(self._latest) == self._parts:
+            self._latest.popleft()  # the next gradient takes its place
+        edge = self._ball.edge(edge)
+        return edge if self.pace >= 1 else self._ball.edge(edge.lerp_(shift, 1 - self.pace))
+
+
 class _Ascent(JointAscent):
     """From copies of `points`. Its first sweeps take their gradients under `noises`, which `purpose` draws."""
 
@@ -56,9 +77,8 @@ class _Ascent(JointAscent):
         purpose: object,
         noises: Sequence[float] = FIRST_NOISES,
     ) -> None:
-        self._parts = parts = 8 if len(objective) >= 512 else 4
-        self._ball, self._purpose, self._noises, self._pace = ball, purpose, noises, 1.0
-        self._latest: deque[Tensor] = deque(maxlen=parts)
+        parts = 8 if len(objective) >= 512 else 4
+        self._purpose, self._noises, self._to_the_edge = purpose, noises, _ToTheEdge(ball, parts)
         start = points[: len(objective)].clone(), torch.zeros_like(ball.weights)
         super().__init__(objective, *start, self._to_the_edge, -(-len(objective) // parts))
 
@@ -67,7 +87,7 @@ class _Ascent(JointAscent):
         for number, (size, noise) in enumerate(zip_longest(np.linspace(1.8, 1 / sweeps, sweeps), self._noises)):
             left = sweeps - 1 - number
             moves_weights = bool(noise) or (left > 0 if sweeps <= 2 * FEWEST_SWEEPS else left % 2 == 1)
-            self._pace = size
+            self._to_the_edge.pace = size
             noisy = partial(self._noisy, noise) if noise else None
             seen = self.sweep(size, target if number < AIMED_SWEEPS else None, moves_weights=moves_weights, noise=noisy)
         self._noises = ()
@@ -77,14 +97,6 @@ class _Ascent(JointAscent):
         return self._objective.noise.added_to(
             weights, radius, self._objective.seed_for(self._purpose, radius, row), wakes=True
         )
-
-    def _to_the_edge(self, shift: Tensor, gradient: Tensor) -> Tensor:
-        """The loss is mostly linear across so small a ball. Where it is not, ν settles as the steps of δ shrink."""
-        self._latest.append(gradient)
-        if 2 * len(self._latest) < self._parts:  # else the first few examples would choose the classes that ν favours
-            return shift
-        edge = self._ball.edge(reduce(Tensor.add, self._latest))  # each part of the sample, once
-        return edge if self._pace >= 1 else self._ball.edge(edge.lerp_(shift, 1 - self._pace))
 
 
 def ascents(reference: Points, ball: WeightBall, effort: Effort) -> Iterator[Worst]:
@@ -138,6 +150,7 @@ def _turns(reference: Points, ascent: _Ascent, effort: Effort, target: int | Non
         gain, before = points.mean_loss - (before or seen), points.mean_loss
         if not gain > WORTH_A_TURN * effort.tolerance * max(before - reference.mean_loss, before / 100):
             return
+        del waves, points  # they hold the weights under the last ν
 
 
 def _scouted(reference: Points, ball: WeightBall, worst: Worst) -> Tensor:
@@ -154,6 +167,7 @@ def _scouted(reference: Points, ball: WeightBall, worst: Worst) -> Tensor:
         noises = EXPLOSION_NOISES if explodes and number % 3 else FIRST_NOISES
         scout = _Ascent(objective.first(SCOUTED), reference.points, ball, ("scout", number), noises)
         best = nlargest(2, [*best, (scout.anneal(FEWEST_SWEEPS + explodes, target), scout.shift)], itemgetter(0))
+        del scout
 
     def loss_under(shift: Tensor) -> float:
         return float(objective.losses(objective.runner.at(ball.weights + shift), reference.points).mean())
