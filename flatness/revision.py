@@ -1,4 +1,7 @@
-"""The engine's revision: a hash of the code that a figure depends on, so nobody has to remember to raise it."""
+"""The engine's revision: a hash of the code that a figure depends on, so nobody has to remember to raise it.
+
+That includes the forms in which a job and its examples reach a worker.
+"""
 
 import hashlib
 from functools import cache
@@ -6,9 +9,9 @@ from pathlib import Path
 
 SOURCES = (
     "engine/**/*.py",
-    *(f"inputs/datasets/{name}.py" for name in ("labelling", "split")),
+    *(f"inputs/datasets/{name}.py" for name in ("labelling", "split", "stored")),
     "presets.py",
-    *(f"schema/{name}.py" for name in ("choices", "figures", "results", "settings")),
+    *(f"schema/{name}.py" for name in ("choices", "figures", "leases", "results", "settings")),
     "statistics.py",
 )
 

@@ -15,7 +15,7 @@ from contextlib import closing
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
-from flatness.client.connection import PASSING_TROUBLE, Connection
+from flatness.client.connection import Connection, is_passing
 from flatness.errors import FlatnessError, exiting_on_errors
 from flatness.revision import engine_revision
 from flatness.schema.leases import WorkerInfo
@@ -40,8 +40,8 @@ def main() -> None:
     host = re.sub("[^A-Za-z0-9.-]", "-", socket.gethostname())[:100]
     name = f"{host}:{os.getpid()}:{secrets.token_hex(2)}"
     celery = celery_for(settings.broker.get_secret_value())
-    connection = Connection(settings.server, settings.token.get_secret_value(), retry_seconds=0)
-    cache = Cache(settings.cache_dir / "worker", settings.cache_bytes)
+    connection = Connection(settings.server, token := settings.token.get_secret_value(), retry_seconds=0)
+    cache = Cache(settings.cache_dir / "worker", settings.cache_bytes, owner=f"{connection.url} {token}")
     with cache.slot_folder() as folder, closing(Slot(settings, folder)) as slot:
         if reason := slot.obstacle:
             log.warning("This worker cannot confine its jobs, as %s. It will run only an admin's own uploads.", reason)
@@ -52,6 +52,7 @@ def main() -> None:
         threading.Thread(
             target=loop.keep_beating, args=(settings.heartbeat_file,), name="heartbeat", daemon=True
         ).start()
+        threading.Thread(target=loop.keep_tidying, name="tidying", daemon=True).start()
         _consume(celery, loop, info.device)
 
 
@@ -84,7 +85,7 @@ def _start(slot: Slot, loop: JobLoop) -> None:
             loop.beat()
             break
         except FlatnessError as error:
-            if error.status not in PASSING_TROUBLE:
+            if not is_passing(error):
                 raise
             if attempt % 50 == 0:
                 log.warning("Waiting for the server: %s", error)

@@ -4,16 +4,18 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from flatness.client.connection import PASSING_TROUBLE, Connection
+from flatness.client.connection import Connection, is_passing
 from flatness.errors import FlatnessError
 from flatness.schema.leases import Claim, Outcome, Renewal
 from flatness.schema.results import Progress
+from worker.complaints import Complaints
 
 RENEW_SECONDS = 0.7  # a cancelled job is noticed at the next renewal
 REPORT_SECONDS_WHEN_STOPPING = 2
+PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.3, 5  # before a request is made again
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Lease:
         self._connection, self._claim, self._stopping = connection, claim, stopping
         self._path, self._is_lost = f"/v1/workers/jobs/{claim.job}", False
         self._progress: Progress | None = None
+        self._complaints = Complaints(log, job=claim.job)
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
@@ -50,32 +53,49 @@ class Lease:
                 path = f"{self._path}/{what}"
                 return self._connection.download(path, target, self.check_wanted, attempt=self._claim.attempt)
             except FlatnessError as error:
-                if error.status not in PASSING_TROUBLE:
+                if _is_final(error):
                     raise
-            self._stopping.wait(0.5)
+                self._complaints.make(f"Waiting for the {what}", error)
+                self._stopping.wait(min(max(error.retry_after, PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
             self.check_wanted()
 
     def report(self, outcome: Outcome) -> None:
         """Until the server has heard it: a result may be hours of work."""
         give_up = None
         while not self._is_lost and (give_up is None or time.monotonic() < give_up):
-            if self._post("outcome", outcome, timeout=60 if not self._stopping.is_set() else 2):
-                return
+            try:
+                if self._post("outcome", outcome, timeout=60 if not self._stopping.is_set() else 2):
+                    return
+            except FlatnessError as refusal:
+                if not (outcome.measurement or outcome.landscape):
+                    return
+                # Another attempt would only make the same result.
+                detail = f"The job was measured, but its result cannot be delivered. {refusal.detail}"
+                outcome = Outcome(attempt=outcome.attempt, error=refusal.problem.model_copy(update={"detail": detail}))
+                continue
             if self._stopping.is_set():
                 give_up = give_up or time.monotonic() + REPORT_SECONDS_WHEN_STOPPING
-            time.sleep(0.3)
+            time.sleep(PAUSE_SECONDS)
 
     def _renew(self, over: threading.Event) -> None:
         while not over.wait(min(RENEW_SECONDS, self._claim.lease_seconds / 4)) and not self._is_lost:
-            self._post("lease", Renewal(attempt=self._claim.attempt, progress=self._progress), timeout=5)
+            with suppress(FlatnessError):
+                self._post("lease", Renewal(attempt=self._claim.attempt, progress=self._progress), timeout=5)
 
     def _post(self, what: str, body: Outcome | Renewal, timeout: float) -> bool:
+        """Whether the server heard it. Raises if it never will."""
         try:
-            self._connection.request("POST", f"{self._path}/{what}", json=body.model_dump(mode="json"), timeout=timeout)
+            path, fields = f"{self._path}/{what}", body.model_dump(mode="json")
+            return self._connection.request("POST", path, json=fields, timeout=timeout).status_code == 204
         except FlatnessError as error:
-            if error.status < 500:
-                self._is_lost = True
-                level = logging.DEBUG if error.code == "lease_lost" else logging.WARNING
-                log.log(level, "The server refused the %s: %s", what, error, extra={"job": self._claim.job})
+            self._is_lost |= error.code in ("lease_lost", "unauthorized", "forbidden")
+            if error.code != "lease_lost":
+                self._complaints.make(f"The server did not take the {what}", error)
+            if error.status < 500 and _is_final(error):
+                raise
             return False
-        return True
+
+
+def _is_final(error: FlatnessError) -> bool:
+    """What a proxy answers says nothing about the job, unless it is a limit on size."""
+    return not is_passing(error) and error.code != "unexpected_answer"

@@ -14,8 +14,7 @@ from flatness.errors import named
 from flatness.limits import GIB
 from flatness.locations import data_folder
 from flatness.machine import usable_cores
-from flatness.service.broker import celery_for, is_reachable
-from flatness.service.confinement.process import obstacle
+from flatness.service.broker import celery_for, fault_of
 
 State = Literal["ok", "warning", "failed"]
 
@@ -55,6 +54,8 @@ def _measuring(device: str | None) -> tuple[State, str]:
 
 
 def _confinement() -> tuple[State, str]:
+    from flatness.service.confinement.process import obstacle  # Windows cannot import it
+
     if reason := obstacle():
         return "warning", f"A worker here runs only an admin's own uploads, as {reason}."
     return "ok", "Landlock and seccomp are available."
@@ -67,7 +68,8 @@ def _disk() -> tuple[State, str]:
 
 
 def _broker(url: str) -> tuple[State, str]:
-    return ("ok", "It answers.") if is_reachable(celery_for(url)) else ("failed", "It does not answer. Check the URL.")
+    fault = fault_of(celery_for(url))
+    return ("failed", f"It does not answer ({fault}). Check the URL.") if fault else ("ok", "It answers.")
 
 
 def _server(url: str) -> tuple[State, str]:

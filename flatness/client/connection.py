@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,12 @@ from flatness.locations import token_link
 Value = TypeVar("Value")
 
 DEFAULT_SERVER = "http://127.0.0.1:8000"
-PASSING_TROUBLE = (502, 503, 504)
 FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely mistyped than restarting
+
+
+def is_passing(error: FlatnessError) -> bool:
+    """Whether the same request may well succeed in a moment."""
+    return error.status in (502, 503, 504) or (error.status == 429 and error.code != "queue_full")
 
 
 class Connection:
@@ -53,7 +58,9 @@ class Connection:
         def fetch() -> None:
             stream = self._http.stream("GET", path, params=params, headers=self._authorization(), timeout=30)
             with stream as response, target.open("wb") as file:
-                for block in self._checked(response).iter_bytes(2**20):
+                if self._checked(response).headers.get("Content-Type", "").startswith("text/html"):
+                    raise self._foreign(response)
+                for block in response.iter_bytes(2**20):
                     file.write(block)
                     on_block()
 
@@ -70,15 +77,29 @@ class Connection:
         if response.is_success:
             return response
         try:
-            problem = ProblemDetails.model_validate_json(response.read())
+            error = FlatnessError.from_problem(ProblemDetails.model_validate_json(response.read()))
         except ValueError:
-            raise FlatnessError(
-                "unexpected_answer",
-                f"{self._shown} answered {response.status_code} {response.reason_phrase}, and not as a flatness server "
-                "does. Check the URL, and any proxy before the server.",
-                response.status_code,
-            ) from None
-        raise FlatnessError.from_problem(problem)
+            error = self._foreign(response)
+        if response.status_code == 429:
+            error.retry_after = _seconds_until(response.headers.get("Retry-After", ""))
+        raise error
+
+    def _foreign(self, response: httpx.Response) -> FlatnessError:
+        """For an answer that is not the server's own."""
+        if response.status_code == 413:
+            size = int(response.request.headers.get("Content-Length", 0))
+            return FlatnessError(
+                "proxy_limit",
+                f"A proxy before {self._shown} refuses a request of {size:,} bytes. Raise its limit on a request's "
+                "body, which in nginx is `client_max_body_size`.",
+                413,
+            )
+        return FlatnessError(
+            "unexpected_answer",
+            f"{self._shown} answered {response.status_code} {response.reason_phrase}, and not as a flatness server "
+            "does. Check the URL, and any proxy before the server.",
+            502 if response.is_success else response.status_code,
+        )
 
     def _retried(self, attempt: Callable[[], Value]) -> Value:
         failing_since, pause = None, 0.05
@@ -91,9 +112,9 @@ class Connection:
             except FlatnessError as refusal:
                 error = refusal
             failing_since = failing_since or time.monotonic()
-            if error.status not in PASSING_TROUBLE or time.monotonic() - failing_since >= self._retry_seconds():
+            if not is_passing(error) or time.monotonic() + error.retry_after - failing_since >= self._retry_seconds():
                 raise error
-            time.sleep(pause)
+            time.sleep(max(pause, error.retry_after))
             pause = min(2 * pause, 1)
 
     def _retry_seconds(self) -> float:
@@ -125,6 +146,16 @@ def _address(server: str) -> httpx.URL:
         if url.scheme in ("http", "https") and url.host:
             return url
     raise FlatnessError("invalid_setting", f"The server must be a URL such as {DEFAULT_SERVER}.")
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError):
+        seconds = (
+            int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
+        )
+        return max(seconds, 0)
+    return 0
 
 
 def _is_loopback(host: str) -> bool:

@@ -3,12 +3,14 @@
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub.errors import HfHubHTTPError
 
 from flatness.errors import FlatnessError, last_line, nearest
 from flatness.schema.datasets import BUILT_IN
 
 SPLITS = ("test", "train")
 TIMEOUT_SECONDS = 3
+BUSY = (429, 503)
 
 
 def download(name: str, split: str, folder: Path) -> Path:
@@ -19,8 +21,7 @@ def download(name: str, split: str, folder: Path) -> Path:
     file = f"{config}/{split}-00000-of-00001.parquet"
     url = huggingface_hub.hf_hub_url(repository, file, repo_type="dataset", revision=revision)
     try:
-        # The download retries for a long time. One quick question first tells the user at once.
-        huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+        _require_an_answer(url)
         return Path(
             huggingface_hub.hf_hub_download(repository, file, repo_type="dataset", revision=revision, cache_dir=folder)
         )
@@ -33,3 +34,12 @@ def download(name: str, split: str, folder: Path) -> Path:
             f"with `flatness datasets fill {name} FILE --split {split}`.",
             424,
         ) from error
+
+
+def _require_an_answer(url: str) -> None:
+    """The download retries for a long time, which is worth it only if the hub is there and busy."""
+    try:
+        huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS)
+    except HfHubHTTPError as error:
+        if error.response.status_code not in BUSY:
+            raise
