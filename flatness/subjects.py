@@ -83,7 +83,12 @@ def names_among(models: Sequence[Model]) -> list[str]:
     files = [model for model in models if isinstance(model, str | os.PathLike)]
     if len({*names}) == len(names):
         return names
-    return names_of(files) if len(files) == len(models) else [f"{name} {n}" for n, name in enumerate(names, 1)]
+    if len(files) < len(models):
+        return [f"{name} {number}" for number, name in enumerate(names, 1)]
+    return [
+        short.removesuffix(Path(name).suffix) + Path(name).suffix
+        for short, name in zip(names_of(files), names, strict=True)
+    ]
 
 
 def _brought(models: "Mapping[str, Built]", given: Mapping[str, Any]) -> dict[str, Any]:

@@ -134,7 +134,9 @@ def test_ordinary_names_order_a_run_and_best_is_never_last(study, ordered):
     assert study_sentence(found).startswith(f"Stop early at {second}")
 
 
-@pytest.mark.parametrize("names", ["a b", "resnet18 resnet50", "eps_4 eps_8", "wd5e-4 wd5e-3", "wrn-28-10 wrn-28-20"])
+@pytest.mark.parametrize(
+    "names", ["a b", "resnet18 resnet50", "eps_4 eps_8", "wd5e-4 wd5e-3", "wrn-28-10 wrn-28-20", "prune_30 prune_90"]
+)
 def test_where_nothing_orders_them_there_is_no_last(study, names):
     found = study(dict(zip(names.split(), (1, 2), strict=True)))
     assert (found.best, found.last, found.last_minus_best) == (names.split()[0], None, None)
@@ -148,6 +150,8 @@ def test_where_nothing_orders_them_there_is_no_last(study, names):
         ("lr=0.1/seed=2/step_1 lr=0.1/seed=3/step_1 lr=1e-3/seed=2/step_1", {"lr=0.1": 2, "lr=0.001": 1}),
         ("at/run-3/10 at/run-4/10 at/run-4/20", {"at": 2}),
         ("version_0/checkpoints/epoch=4-step=99 version_0/checkpoints/last version_1/last", {"unlabelled": 2}),
+        ("trades_s42/ep1 trades_s43/ep1 at_step7/ep1 at_step10/ep1", {"trades": 2, "at_step7": 1, "at_step10": 1}),
+        ("1000/model 2000/model", {"1000": 1, "2000": 1}),
         ("trades_seed1 trades_seed2 at_seed1", {"trades": 2, "at": 1}),
         ("epoch=4-tau=0.1 epoch=5-tau=0.1 epoch=4-tau=0.2", {"tau=0.1": 1, "tau=0.2": 1}),
     ],
@@ -173,7 +177,9 @@ def test_a_label_in_quotes_is_the_number_and_a_null_one_is_absent(study):
 def test_a_saturated_checkpoint_is_marked_and_never_ranked(study):
     found = study({"s0/ep1": 2, "s0/ep2": 1, "s0/ep3": None, "s1/ep1": 3, "s1/ep2": 4})
     assert (found.best, found.last, found.last_minus_best) == ("s0/ep2", "s0/ep3", None)
-    assert (found.methods[0].last.robust_loss.value, found.correlations[0].checkpoints) == (pytest.approx(4), 4)
+    (method,) = found.methods
+    assert (method.last.robust_loss, method.last_minus_best, found.correlations[0].checkpoints) == (None, None, 4)
+    assert (method.last.robust_error.value, method.best.robust_loss.value) == pytest.approx((0.5, 2))
     assert next(study_tables(found)).rows[-1][-1] == "saturated"
     assert "not ranked: s0/ep3" in next(study_notes(found))
     assert [row["saturated"] for row in csv.DictReader(io.StringIO(study_csv(found)))] == ["False"] * 4 + ["True"]

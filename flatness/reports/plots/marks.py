@@ -10,10 +10,10 @@ from matplotlib.ticker import PercentFormatter
 
 from flatness.reports.wording import TITLES
 from flatness.schema.figures import Estimate, figures_of
+from flatness.schema.results import Landscape, Result
 from flatness.schema.studies import OverRuns
 
 Bounded = Estimate | OverRuns
-from flatness.schema.results import Landscape, Result
 
 PANEL_INCHES = (4.2, 3.2)
 
