@@ -181,7 +181,7 @@ def test_a_saturated_checkpoint_is_marked_and_never_ranked(study):
     assert (method.last.robust_loss, method.last_minus_best, found.correlations[0].checkpoints) == (None, None, 4)
     assert (method.last.robust_error.value, method.best.robust_loss.value) == pytest.approx((0.5, 2))
     assert next(study_tables(found)).rows[-1][-1] == "saturated"
-    assert "not ranked: s0/ep3" in next(study_notes(found))
+    assert "not ranked: s0/ep3" in [*study_notes(found)][-1]
     assert [row["saturated"] for row in csv.DictReader(io.StringIO(study_csv(found)))] == ["False"] * 4 + ["True"]
     assert "none is best" in study_sentence(study({"ep1": None}))
 

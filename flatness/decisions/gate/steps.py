@@ -22,6 +22,7 @@ from flatness.schema.results import Measurement
 from flatness.schema.settings import TEMPERATURES, ResolvedSettings
 
 CANDIDATE = 0  # among the sides. The baseline's runs follow.
+POOR_ACCURACY = ("chance_accuracy", "missing_normalization", "wrong_normalization", "channel_order")
 NOTABLE_RATIO = 1.01  # of two models' logits
 SAME_PREDICTIONS = 0.98  # of the examples, which two models get right or wrong alike
 
@@ -31,7 +32,7 @@ class Step(Request):
     look: int
     ratio: float | None = None  # if the candidate is also measured with its logits divided by this
     settled: list[Finding] = []
-    guesses: bool = False  # the candidate does no better than chance
+    guesses: bool = False  # the candidate is measured although it does hardly better than chance
 
 
 class Order(NamedTuple):
@@ -73,7 +74,7 @@ class Gate:
         """The step to take after an order has failed, if any. To guess where the baseline does not is to regress."""
         if side != CANDIDATE:
             raise error.about(self._called(side))
-        if error.code != "chance_accuracy" or not self.runs or step.guesses:
+        if error.code not in POOR_ACCURACY or not self.runs or step.guesses:
             raise error
         return step.changed(guesses=True)
 

@@ -47,7 +47,8 @@ def check_accuracy(runner: Runner, split: Split, options: Options) -> None:
             suspects[suspect] = torch.cat([before, predict(suspect.prepare(images)) == labels[start:end]])
             if _evidence(suspects[suspect], right) < (end / LOOKS[0]) ** 0.5 * 0.75:
                 del suspects[suspect]
-        _refuse_if_bettered(suspects, right, runner.classes)
+        # A broken model may do a little better on other images by accident.
+        _refuse_if_bettered(suspects, right, 1 / runner.classes + (0.4 if options.allow_chance else 0.15))
         at_chance = not options.allow_chance and _is_at_chance(
             predictions, labels[:end], runner.classes, end == len(labels)
         )
@@ -106,12 +107,12 @@ def _evidence(theirs: Tensor, ours: Tensor) -> float:
     return float((theirs.sum() - ours.sum()) / (theirs != ours).sum().clamp_min(1).sqrt())
 
 
-def _refuse_if_bettered(suspects: dict[Alternative, Tensor], right: Tensor, classes: int) -> None:
+def _refuse_if_bettered(suspects: dict[Alternative, Tensor], right: Tensor, least: float) -> None:
     if not suspects:
         return
     best = max(suspects, key=lambda suspect: int(suspects[suspect].sum()))
     ours, theirs = float(right.float().mean()), float(suspects[best].float().mean())
-    if _evidence(suspects[best], right) > EVIDENCE and theirs > max(ours + 0.03, 1 / classes + 0.15):
+    if _evidence(suspects[best], right) > EVIDENCE and theirs > max(ours + 0.03, least):
         raise FlatnessError(
             best.code,
             f"The model gets {ours:.0%} of {len(right)} clean images right, but {theirs:.0%} {best.advice}. "
