@@ -40,8 +40,14 @@ def serve(settings: ServerSettings) -> None:
             services.endings.is_closing = True  # or long polls would hold the exit up
             super().handle_exit(sig, frame)
 
+    # Any proxy is believed: the scheme shapes only the answer to that request, and the client's address is not used.
     config = uvicorn.Config(
-        create_api(services), log_config=None, access_log=False, timeout_graceful_shutdown=3, timeout_keep_alive=75
+        create_api(services),
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=3,
+        timeout_keep_alive=75,
+        forwarded_allow_ips="*",
     )
     log.info("Serving on http://%s:%d, with data in %s", settings.host, settings.port, settings.data_dir)
     if settings.token is None:
@@ -60,7 +66,9 @@ def main(command: str = "serve", folder: str = "") -> None:
         if command == "serve":
             serve(settings)
         else:
-            {"backup": back_up, "restore": restore}[command](settings, Path(folder).absolute())
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no draft is left
+            work, done = {"backup": (back_up, "Backed up"), "restore": (restore, "Restored")}[command]
+            print(f"{done} {work(settings, Path(folder).absolute())}.")
     except DATABASE_ERRORS as error:
         cause = last_line(getattr(error, "orig", error))
         raise FlatnessError("database_unavailable", f"Cannot use the database ({cause}). Check --database.") from None

@@ -4,6 +4,7 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from anyio.to_thread import current_default_thread_limiter
 from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
@@ -14,6 +15,7 @@ from app.checkpoints import routes as checkpoints
 from app.checks import routes as checks
 from app.datasets import routes as datasets
 from app.http.guard import Guard
+from app.http.lanes import ORDINARY_THREADS
 from app.http.problems import RESPONSES, handle_errors
 from app.jobs import routes as jobs
 from app.jobs import worker_routes as workers
@@ -32,6 +34,7 @@ DESCRIPTION = "Upload a checkpoint, submit a job, and poll it for robust loss an
 def create_api(services: Services) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        current_default_thread_limiter().total_tokens = ORDINARY_THREADS
         stopping = threading.Event()
         caretaker = threading.Thread(target=take_care, args=(services, stopping), name="caretaker", daemon=True)
         caretaker.start()
@@ -50,6 +53,6 @@ def create_api(services: Services) -> FastAPI:
     api.include_router(pages.router)
     api.mount("/static", StaticFiles(directory=FOLDER / "static"))
     handle_errors(api, error_page)
-    api.add_middleware(Guard, tokens=services.tokens)
+    api.add_middleware(Guard, tokens=services.tokens, files=services.files)
     api.add_middleware(RequestTimer, registry=api.state.registry)
     return api

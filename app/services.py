@@ -10,12 +10,14 @@ from app.checks.baselines import Baselines
 from app.checks.service import Checks
 from app.datasets.service import Datasets
 from app.http.waiting import Endings
+from app.http.workshop import Workshop
 from app.jobs.leases import Leases
 from app.jobs.queue import Queue
 from app.jobs.service import Jobs
 from app.jobs.wakeups import Wakeups
 from app.storage.database import Database
 from app.storage.files import Files
+from app.storage.pairing import pair
 from app.studies.service import Studies
 from flatness.service.settings import ServerSettings
 
@@ -24,24 +26,32 @@ class Services:
     def __init__(self, settings: ServerSettings) -> None:
         self.settings = settings
         self.files = Files(settings.data_dir, settings.disk_reserve_bytes)
+        self.files.prepare()
         self.database = Database(settings.database_url)
-        self.database.migrate()
+        pair(self.database, self.files)
+        self.workshop = Workshop(self.database, settings.database_url)
         self.wakeups, self.endings = Wakeups(settings.broker_url), Endings()
-        queue = Queue(settings, self.wakeups, self.endings, lambda session, study: self.studies.follow(session, study))
+        queue = Queue(settings, self.wakeups, self.endings, self.files)
         self.tokens = Tokens(self.database, settings)
         self.checkpoints = Checkpoints(self.database, self.files)
         self.datasets = Datasets(self.database, self.files)
         self.jobs = Jobs(self.database, queue, self.datasets)
         self.baselines = Baselines(self.database)
         self.checks = Checks(self.database, queue, self.datasets)
-        self.studies: Studies = Studies(self.database, queue, self.datasets)
-        self.leases = Leases(self.database, queue, settings.lease_seconds, self.checks.follow)
+        self.studies = Studies(self.database, queue, self.datasets)
+        self.leases = Leases(self.database, queue, self.files, settings.lease_seconds, self.checks.follow)
         self.leases.adopt_queued()
         self.studies.renew_unfinished()
 
+    def advance(self) -> None:
+        """Take the steps of checks and studies that were waiting for jobs to end."""
+        self.checks.advance()
+        self.studies.advance()
+
     def close(self) -> None:
         self.wakeups.close()
-        self.database.engine.dispose()
+        self.workshop.close()
+        self.database.close()
 
 
 async def _services(request: Request) -> Services:

@@ -1,24 +1,23 @@
 """Tokens: those in the server's settings, and those in the database, where only their hashes are."""
 
 import hashlib
-import hmac
 import os
 import secrets
-import time
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from app.storage.database import Database
 from app.storage.queries import Paging, not_found, page_of
-from app.storage.tables import TokenRow, now
+from app.storage.tables import SessionRow, TokenRow, now
 from flatness.errors import FlatnessError
 from flatness.schema.service import ALL_PROJECTS, NewToken, Page, Role, Token, TokenRequest
 from flatness.service.settings import ServerSettings
 
-SESSION_SECONDS = 14 * 24 * 3600
+SESSION_LENGTH = timedelta(days=14)
 
 
 @dataclass(frozen=True)
@@ -49,14 +48,22 @@ class Tokens:
 
     def session_for(self, caller: Caller) -> str:
         """A cookie's value. It is not the token, since a browser sends cookies to every port of a host."""
-        return self._signed(f"{caller.id}.{int(time.time()) + SESSION_SECONDS}")
+        cookie = secrets.token_urlsafe(32)
+        with self._database.write() as session:
+            session.execute(delete(SessionRow).where(SessionRow.created < now() - SESSION_LENGTH))
+            session.add(SessionRow(sha256=_hash(self._secret + cookie), token=caller.id))
+        return cookie
 
-    def session_caller(self, session: str) -> Caller | None:
-        claim = session.rpartition(".")[0]
-        identifier, _, ends = claim.partition(".")
-        if not hmac.compare_digest(self._signed(claim).encode(), session.encode()) or int(ends) < time.time():
-            return None
-        return ADMIN if identifier == ADMIN.id else self._stored(id=identifier)
+    def session_caller(self, cookie: str) -> Caller | None:
+        """A new admin token ends every session."""
+        live = select(SessionRow.token).where(SessionRow.created > now() - SESSION_LENGTH)
+        with self._database.read() as session:
+            token = session.scalar(live.filter_by(sha256=_hash(self._secret + cookie)))
+        return None if token is None else ADMIN if token == ADMIN.id else self._stored(id=token)
+
+    def end_session(self, cookie: str) -> None:
+        with self._database.write() as session:
+            session.execute(delete(SessionRow).filter_by(sha256=_hash(self._secret + cookie)))
 
     def create(self, request: TokenRequest, caller: Caller) -> NewToken:
         token = _new_token()
@@ -81,9 +88,6 @@ class Tokens:
             query = select(TokenRow.id, TokenRow.role, TokenRow.project).filter_by(revoked=None, **key)
             row: Any = session.execute(query).first()
         return Caller(*row) if row else None
-
-    def _signed(self, claim: str) -> str:
-        return f"{claim}.{hmac.new(self._secret.encode(), claim.encode(), 'sha256').hexdigest()}"
 
 
 def _hash(token: str) -> str:

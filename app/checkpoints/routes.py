@@ -1,7 +1,6 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
-from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
 from app.http.parameters import PageQuery
@@ -19,7 +18,7 @@ async def upload_checkpoint(
     """A TorchScript or `torch.export` file, as the form field `file` or as the raw body."""
     with services.files.workspace() as folder:
         upload = await receive(request, folder / "upload", services.files, services.settings.max_upload_bytes)
-        return await run_in_threadpool(services.checkpoints.add, upload, name, caller)
+        return await services.checkpoints.lane.run(request, lambda _: services.checkpoints.add(upload, name, caller))
 
 
 @router.get("")
@@ -30,7 +29,7 @@ def list_checkpoints(caller: Reader, paging: PageQuery, services: Served) -> Pag
 @router.get("/{checkpoint_id}")
 def get_checkpoint(checkpoint_id: str, caller: Reader, services: Served) -> Checkpoint:
     """The id is the file's SHA-256, so a client can ask before it uploads."""
-    return services.checkpoints.get(caller.project, checkpoint_id)
+    return services.checkpoints.get(caller, checkpoint_id)
 
 
 @router.delete("/{checkpoint_id}", status_code=204)

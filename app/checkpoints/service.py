@@ -2,10 +2,11 @@
 
 from datetime import datetime
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, select, update
 from sqlalchemy.orm import Session
 
 from app.access.tokens import Caller
+from app.http.lanes import Lane
 from app.http.uploads import Upload
 from app.storage.database import Database
 from app.storage.files import Files, synced
@@ -18,7 +19,7 @@ from flatness.schema.service import UNFINISHED, Checkpoint, Cleaned, Page
 
 class Checkpoints:
     def __init__(self, database: Database, files: Files) -> None:
-        self._database, self._files = database, files
+        self._database, self._files, self.lane = database, files, Lane(4)
 
     def add(self, upload: Upload, name: str | None, caller: Caller) -> Checkpoint:
         kind, size = checkpoint_format(upload.path), synced(upload.path).stat().st_size
@@ -32,16 +33,20 @@ class Checkpoints:
                 session.add(row)
             row.name, row.used = name or row.name or upload.sha256[:12], now()
             row.by_admin |= caller.role == "admin"
+            unfinished = update(JobRow).where(JobRow.status.in_(UNFINISHED))
+            session.execute(
+                unfinished.filter_by(project=row.project, checkpoint=row.sha256).values(by_admin=row.by_admin)
+            )
             self._files.keep(upload.path, upload.sha256)
-        return _shown(row)
+        return self._shown(row)
 
-    def get(self, project: str, sha256: str) -> Checkpoint:
+    def get(self, caller: Caller, sha256: str) -> Checkpoint:
         with self._database.read() as session:
-            return _shown(checkpoint_row(session, project, sha256))
+            return self._shown(checkpoint_row(session, caller.project, sha256), to_an_admin=caller.role == "admin")
 
     def list(self, project: str, paging: Paging) -> Page[Checkpoint]:
         with self._database.read() as session:
-            return page_of(session, of_project(CheckpointRow, project), paging, _shown)
+            return page_of(session, of_project(CheckpointRow, project), paging, self._shown)
 
     def delete(self, project: str, sha256: str) -> None:
         with self._database.write() as session:
@@ -49,8 +54,7 @@ class Checkpoints:
             if not _unneeded(session, select(CheckpointRow).filter_by(id=row.id)):
                 raise in_use("A baseline, or a job or check that has not ended, needs this checkpoint.")
             session.delete(row)
-        with self._database.write() as session:
-            self._files.remove_unused(session)
+        self._files.sweep(self._database)
 
     def clean_up(self, unused_since: datetime, *, dry_run: bool) -> Cleaned:
         """In every project. Results stay."""
@@ -60,19 +64,28 @@ class Checkpoints:
                 return Cleaned(checkpoints=len(rows), bytes=sum(row.size for row in rows))
             for row in rows:
                 session.delete(row)
-        with self._database.write() as session:
-            return Cleaned(checkpoints=len(rows), bytes=self._files.remove_unused(session))
+        return Cleaned(checkpoints=len(rows), bytes=self._files.sweep(self._database))
+
+    def _shown(self, row: CheckpointRow, *, to_an_admin: bool = False) -> Checkpoint:
+        fields = {name: getattr(row, name) for name in ("name", "size", "format", "created")}
+        needs_upload = not self._files.has(row.sha256) or (to_an_admin and not row.by_admin)
+        return Checkpoint(id=row.sha256, needs_upload=needs_upload, **fields)
 
 
 def checkpoint_row(session: Session, project: str, sha256: str) -> CheckpointRow:
-    row = session.scalar(of_project(CheckpointRow, project, sha256=sha256))
-    if row is None:
+    return checkpoint_rows(session, project, {sha256})[sha256]
+
+
+def checkpoint_rows(session: Session, project: str, hashes: set[str]) -> dict[str, CheckpointRow]:
+    found = session.scalars(of_project(CheckpointRow, project).where(CheckpointRow.sha256.in_(hashes)))
+    rows = {row.sha256: row for row in found}
+    for sha256 in sorted(hashes - rows.keys()):
         raise FlatnessError(
             "unknown_checkpoint",
             f"This project has no checkpoint {sha256[:64]!r}. Upload it with POST /v1/checkpoints, and use its `id`.",
             404,
         )
-    return row
+    return rows
 
 
 def _unneeded(session: Session, which: Select[CheckpointRow]) -> list[CheckpointRow]:
@@ -87,7 +100,3 @@ def _unneeded(session: Session, which: Select[CheckpointRow]) -> list[Checkpoint
         (project, run["checkpoint"]) for each in lists for project, runs in session.execute(each) for run in runs
     }
     return [row for row in session.scalars(which) if (row.project, row.sha256) not in needed]
-
-
-def _shown(row: CheckpointRow) -> Checkpoint:
-    return Checkpoint(id=row.sha256, name=row.name, size=row.size, format=row.format, created=row.created)

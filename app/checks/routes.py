@@ -2,6 +2,7 @@ from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Response
+from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
@@ -19,11 +20,12 @@ REPORTS = {"md": (markdown, "text/markdown"), "xml": (junit, "application/xml")}
 
 
 @router.post("/checks", status_code=202)
-def submit_check(
+async def submit_check(
     request: CheckRequest, caller: Writer, services: Served, links: Links, idempotency_key: IdempotencyKey = None
 ) -> Check:
     """Compare a checkpoint with a baseline, with limits, or with both."""
-    return links.located(services.checks.submit(request, caller.project, idempotency_key))
+    await services.datasets.fetch(links.request, request.dataset, request.split)
+    return links.located(await run_in_threadpool(services.checks.submit, request, caller.project, idempotency_key))
 
 
 @router.get("/checks")
@@ -57,11 +59,11 @@ def report_check(
 
 
 @router.get("/checks/{check_id}/plot.{format}", **PLOT)
-def plot_check(check_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
-    check = services.checks.get(caller.project, check_id)
+async def plot_check(check_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
+    check = await run_in_threadpool(services.checks.get, caller.project, check_id)
     if check.result is None:
         raise no_result(f"The check is {check.status}")
-    return drawing.of(check.result)
+    return await drawing.of(check.result)
 
 
 @router.post("/checks/{check_id}/cancel")
@@ -98,10 +100,11 @@ def baseline_history(name: str, caller: Reader, paging: PageQuery, services: Ser
 
 
 @router.get("/baselines/{name}/plot.{format}", **PLOT)
-def plot_baseline(name: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
+async def plot_baseline(name: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
     """The figures of the baseline and of the candidates, over its last 100 checks."""
-    checks = services.checks.list(caller.project, Paging(100), services.baselines.get(caller.project, name).name)
-    return drawing.of(checks.items[::-1])
+    await run_in_threadpool(services.baselines.get, caller.project, name)
+    checks = await run_in_threadpool(services.checks.list, caller.project, Paging(100), name)
+    return await drawing.of(checks.items[::-1])
 
 
 @router.delete("/baselines/{name}", status_code=204)

@@ -1,5 +1,6 @@
 """A check is a series of steps. Each is a job per order, so a baseline's stored results serve every later check."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import permutations
 from typing import get_args
@@ -10,12 +11,12 @@ from sqlalchemy.orm import Session
 from app.checkpoints.service import checkpoint_row
 from app.checks.baselines import given_as, keep_epsilon
 from app.datasets.service import Datasets
-from app.jobs.pool import live_workers, served_on
+from app.jobs.pool import live_workers, served_on, why_waiting
 from app.jobs.queue import Order, Purpose, Queue, checks_of, loosen
 from app.jobs.service import failure_of, joint_progress, measurement_of
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of, repeated
-from app.storage.tables import CheckJobRow, CheckRow, JobRow, new_id
+from app.storage.tables import CheckJobRow, CheckRow, JobRow
 from flatness.decisions.gate.runs import sides_of, with_kept_threat
 from flatness.decisions.gate.steps import Gate, Step
 from flatness.errors import FlatnessError, named
@@ -23,7 +24,7 @@ from flatness.schema.checks import Comparison, Policy, Sides
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.leases import DeviceKind
 from flatness.schema.service import UNFINISHED, Check, CheckRequest, Page, Status
-from flatness.schema.settings import ResolvedSettings, Settings
+from flatness.schema.settings import Settings
 
 
 class Checks:
@@ -31,7 +32,7 @@ class Checks:
         self._database, self._queue, self._datasets = database, queue, datasets
 
     def submit(self, request: CheckRequest, project: str, idempotency_key: str | None) -> Check:
-        dataset = self._datasets.for_work(project, request.dataset, request.split)
+        dataset = self._datasets.get(project, request.dataset, request.split)
         with self._database.write() as session:
             check, key = repeated(session, CheckRow, project, idempotency_key, request)
             if check is None:
@@ -51,7 +52,6 @@ class Checks:
                     policy=request.policy.model_dump(),
                     labels=request.labels,
                     idempotency_key=key,
-                    id=new_id(),
                 )
                 asked = with_kept_threat(Settings.of(request), given, has_norm="norm" in request.model_fields_set)
                 settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
@@ -148,15 +148,13 @@ class Checks:
         """Put the jobs of `step`, on one kind of device, in place of the check's present ones."""
         before, orders = _jobs(session, check), _gate(check).orders(step)
         checkpoints = [check.checkpoint, *(run["checkpoint"] for run in check.baseline_runs)]
-
-        def job_for(side: int, settings: ResolvedSettings) -> JobRow:
-            order = Order(check.project, checkpoints[side], check.dataset, check.dataset_sha256, settings, check.device)
-            return self._queue.enqueue(session, order, Purpose.CHECK, check.device_kind, was_admitted=bool(before))
-
-        jobs = [job_for(*order) for order in orders]
+        same = check.dataset, check.dataset_sha256
+        wanted = [Order(check.project, checkpoints[side], *same, settings, check.device) for side, settings in orders]
+        jobs = self._queue.enqueue(session, wanted, Purpose.CHECK, check.device_kind, was_admitted=bool(before))
         check.step, check.candidate_job = step.model_dump(), jobs[0].id
         check.baseline_job = next((job.id for job, order in zip(jobs, orders, strict=True) if order.side), None)
         session.add(check)
+        session.flush()
         self._link(session, check, jobs)
         # A job that is stored or under way decides the kind. The baseline's goes first, as it serves many checks.
         if check.device_kind is None and (kinds := [job.device_kind for job in jobs if job.device_kind]):
@@ -167,8 +165,7 @@ class Checks:
         before = _jobs(session, check)
         session.execute(delete(CheckJobRow).filter_by(check_id=check.id))
         session.add_all(CheckJobRow(check_id=check.id, place=place, job=job.id) for place, job in enumerate(jobs))
-        for job in before:
-            self._queue.release(session, job)
+        self._queue.release(session, [job.id for job in before])
 
     def _end(self, session: Session, check: CheckRow, status: Status) -> None:
         check.status = status
@@ -223,8 +220,11 @@ def _shown(session: Session, check: CheckRow) -> Check:
         shown.result = shown.result.model_copy(update={name: getattr(shown, name) for name in Sides.model_fields})
     if check.status == "running":
         gate, step, jobs = _gate(check), _step(check), _jobs(session, check)
-        progress = joint_progress([(job.status, job.progress) for job in jobs])
+        progress = joint_progress(
+            Counter(job.status for job in jobs), (job.progress for job in jobs if job.status == "running")
+        )
         shown.progress = progress.as_part(gate.name_of(step), 0, 1)
         if step == gate.first(step.settings) and all(job.status != "running" for job in jobs):
             shown.status = "queued"
+        shown.waiting = why_waiting(session, CheckJobRow.job, CheckJobRow.check_id == check.id)
     return shown

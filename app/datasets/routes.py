@@ -1,7 +1,7 @@
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
-from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
 from app.http.parameters import PageQuery
@@ -21,9 +21,8 @@ async def upload_dataset(
     """An `.npz` file, a Parquet file, or a ZIP or tar of class folders, as the form field `file` or the raw body."""
     with services.files.workspace() as folder:
         upload = await receive(request, folder / "upload", services.files, services.settings.max_upload_bytes)
-        return await run_in_threadpool(
-            services.datasets.add, caller.project, query.name, upload.path, Decoding.of(query), replace=query.replace
-        )
+        add = partial(services.datasets.add, caller.project, query.name, upload.path, Decoding.of(query))
+        return await services.datasets.lane.run(request, partial(add, replace=query.replace))
 
 
 @router.get("")

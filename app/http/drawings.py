@@ -1,9 +1,13 @@
 """A plot as a response."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from fastapi import Depends, Response
+from fastapi import Depends, Request, Response
+
+from app.services import Served
+from app.storage.database import Database
 
 if TYPE_CHECKING:
     from flatness.reports.plots.drawing import Subject
@@ -17,16 +21,22 @@ PLOT: dict[str, Any] = {
 
 @dataclass
 class Drawing:
+    request: Request
+    services: Served
     format: Literal["png", "svg"]
     theme: Literal["light", "dark"] = "light"
 
-    def of(self, subject: "Subject") -> Response:
-        from flatness.reports.plots.drawing import rendered  # matplotlib is slow to import
-
+    async def of(self, subject: "Subject | Callable[[Database], Subject]") -> Response:
+        """What is large is given as a function that reads it."""
+        image = await self.services.workshop.made(self.request, _drawn, subject, self.format, self.theme)
         headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
-        return Response(
-            rendered(subject, self.format, self.theme), headers=headers, media_type=MEDIA_TYPES[self.format]
-        )
+        return Response(image, headers=headers, media_type=MEDIA_TYPES[self.format])
+
+
+def _drawn(database: Database, subject: Any, image_format: str, theme: str) -> bytes:
+    from flatness.reports.plots.drawing import rendered  # only the workshop's processes need matplotlib
+
+    return rendered(subject(database) if callable(subject) else subject, image_format, theme)
 
 
 DrawingQuery = Annotated[Drawing, Depends()]

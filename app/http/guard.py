@@ -3,26 +3,29 @@
 import re
 from itertools import accumulate
 
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.access.tokens import Caller, Tokens
+from app.http.addresses import mount_under_prefix, path_of
+from app.http.lanes import urgently
 from app.http.problems import EXPECTED, as_answer, problem_response
+from app.storage.files import Files
 from flatness.errors import FlatnessError
 from flatness.limits import JSON_BYTES, JSON_DEPTH, OUTCOME_BYTES
 
 COOKIE = "flatness_session"
 PROTECTED = ("/v1", "/metrics")
+PROBES = ("/healthz", "/readyz")  # these must answer while the database does not
 UPLOADS = ("/v1/checkpoints", "/v1/datasets")  # these stream their bodies themselves
 SIGN_IN_BYTES = 4096
 HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Referrer-Policy": "same-origin"}
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
-        self._app, self._tokens = app, tokens
+    def __init__(self, app: ASGIApp, tokens: Tokens, files: Files) -> None:
+        self._app, self._tokens, self._files = app, tokens, files
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -40,8 +43,9 @@ class Guard:
         return await self._app(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request) -> Receive:
-        path = request.scope["path"]
-        caller = request.state.caller = await self._identify(request)
+        mount_under_prefix(request)
+        path = path_of(request)
+        caller = request.state.caller = None if path in PROBES else await self._identify(request)
         if caller is None and path.startswith(PROTECTED):
             raise FlatnessError(
                 "unauthorized",
@@ -51,6 +55,8 @@ class Guard:
             )
         if "\0" in path or b"%00" in request.scope["query_string"]:
             raise FlatnessError("invalid_request", "The URL holds a NUL character.", 400)
+        if caller and (request.method == "DELETE" or path == "/v1/cleanup"):
+            self._files.make_room()
         if request.method not in ("POST", "PUT") or path.rstrip("/") in UPLOADS:
             return request.receive
         if caller is None or not path.startswith(PROTECTED):
@@ -66,10 +72,10 @@ class Guard:
     async def _identify(self, request: Request) -> Caller | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            return self._tokens.configured(token) or await run_in_threadpool(self._tokens.caller, token)
+            return self._tokens.configured(token) or await urgently(self._tokens.caller, token)
         # Another site can make a browser send the cookie, but not this header with it.
         if COOKIE in request.cookies and (request.method == "GET" or "x-flatness-page" in request.headers):
-            return await run_in_threadpool(self._tokens.session_caller, request.cookies[COOKIE])
+            return await urgently(self._tokens.session_caller, request.cookies[COOKIE])
         return None
 
 

@@ -8,18 +8,19 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from sqlalchemy.exc import InterfaceError, OperationalError
+from sqlalchemy.exc import InterfaceError, InternalError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.routing import Match
 
+from app.http.addresses import path_of
 from flatness.errors import FlatnessError, ProblemDetails, disk_full, last_line
 from flatness.schema.requests import invalid_request
 
 MEDIA_TYPE = "application/problem+json"
-DATABASE_ERRORS = (OperationalError, InterfaceError, PoolTimeout)
+DATABASE_ERRORS = (OperationalError, InterfaceError, InternalError, PoolTimeout)
 EXPECTED = (FlatnessError, RequestValidationError, HTTPException, ClientDisconnect, OSError, *DATABASE_ERRORS)
 # For the OpenAPI schema.
 RESPONSES: dict[int | str, dict[str, Any]] = {
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 def handle_errors(api: FastAPI, error_page: Callable[[Request, FlatnessError], Response]) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         answer = as_answer(error)
-        is_page = not request.url.path.startswith(("/v1", "/metrics", "/readyz"))
+        is_page = not path_of(request).startswith(("/v1", "/metrics", "/readyz"))
         if is_page and (answer.status == 401 or "text/html" in request.headers.get("accept", "")):
             return error_page(request, answer)
         response = problem_response(answer)
@@ -66,9 +67,13 @@ def as_answer(error: Exception) -> FlatnessError:
         log.warning("The database is unavailable: %s", cause)
         if "disk is full" in cause:
             return disk_full()
-        return FlatnessError("database_unavailable", "The server cannot reach its database. Try again shortly.", 503)
+        return database_unavailable()
     log.error("A request failed", exc_info=error)
     return FlatnessError("internal_error", "The server failed. Its log has the cause; please report it.", 500)
+
+
+def database_unavailable() -> FlatnessError:
+    return FlatnessError("database_unavailable", "The server cannot write to its database. Try again shortly.", 503)
 
 
 def _from_status(error: HTTPException) -> FlatnessError:

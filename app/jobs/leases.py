@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
@@ -11,6 +11,7 @@ from app.access.tokens import Caller
 from app.jobs.pool import entrusted_to, live_workers
 from app.jobs.queue import Order, Queue, bind, loosen
 from app.storage.database import Database
+from app.storage.files import Files, needed_files
 from app.storage.tables import DetailRow, JobRow, WorkerRow, now
 from flatness.errors import FlatnessError
 from flatness.revision import engine_revision
@@ -25,11 +26,16 @@ log = logging.getLogger(__name__)
 
 class Leases:
     def __init__(
-        self, database: Database, queue: Queue, lease_seconds: float, on_start: Callable[[Session, JobRow], None]
+        self,
+        database: Database,
+        queue: Queue,
+        files: Files,
+        lease_seconds: float,
+        on_start: Callable[[Session, JobRow], None],
     ) -> None:
         """`on_start` is called within each claim, once the job is bound to its worker's kind of device."""
         self._database, self._queue, self._length = database, queue, timedelta(seconds=lease_seconds)
-        self._on_start, self._engine = on_start, engine_revision()
+        self._files, self._on_start, self._engine = files, on_start, engine_revision()
 
     def claim(self, worker: WorkerInfo, caller: Caller) -> Claim | None:
         if worker.engine != self._engine:
@@ -70,7 +76,13 @@ class Leases:
         with self._database.read() as session:
             return Order.of(_held(session, identifier, attempt, caller))
 
+    def unneeded(self, hashes: list[str], caller: Caller) -> list[str]:
+        with self._database.read() as session:
+            return sorted({*hashes} - needed_files(session, _served_by(caller)))
+
     def conclude(self, identifier: str, outcome: Outcome, caller: Caller) -> None:
+        if outcome.error and outcome.error.code == "file_missing":  # the worker may have got other bytes
+            self._files.drop_if_damaged(self.held(identifier, outcome.attempt, caller).checkpoint)
         measurement = outcome.measurement
         details = measurement and measurement.model_dump(include={"per_example", "pictures"})
         with self._database.write() as session:
@@ -97,8 +109,8 @@ class Leases:
                 job.crashes += outcome.error is not None
                 self._queue.requeue(session, job)
 
-    def requeue_lapsed(self) -> None:
-        lapsed = select(JobRow).filter_by(status="running").where(JobRow.lease_ends < now())
+    def requeue_lapsed(self, by: datetime) -> None:
+        lapsed = select(JobRow).filter_by(status="running").where(JobRow.lease_ends < by)
         with self._database.read() as session:
             if session.scalar(lapsed) is None:
                 return
@@ -108,9 +120,13 @@ class Leases:
 
     def adopt_queued(self) -> None:
         """At start. Jobs that an earlier release queued will be run by this engine, so they get its fingerprints."""
-        with self._database.write() as session:
-            for job in session.scalars(select(JobRow).filter_by(status="queued")).all():
-                loosen(session, job)
+        with self._database.read() as session:
+            queued = session.scalars(select(JobRow).filter_by(status="queued"))
+            outdated = [job.id for job in queued if job.fingerprint != Order.of(job).fingerprint(job.device_kind)]
+        for identifier in outdated:
+            with self._database.write() as session:
+                if (job := session.get(JobRow, identifier)) and job.status == "queued":
+                    loosen(session, job)
 
     def heartbeat(self, worker: WorkerInfo, caller: Caller) -> None:
         with self._database.write() as session:
@@ -119,11 +135,11 @@ class Leases:
     def workers(self, project: str | None = None) -> list[Worker]:
         """Those that are alive, and that serve `project` if one is given."""
         with self._database.read() as session:
-            busy = {*session.scalars(select(JobRow.worker).filter_by(status="running"))}
+            busy = {*map(tuple, session.execute(select(JobRow.holder, JobRow.worker).filter_by(status="running")))}
             return [
                 Worker(
                     **{name: getattr(row, name) for name in (*WorkerInfo.model_fields, "seen")},
-                    busy=row.name in busy,
+                    busy=(row.holder, row.name) in busy,
                     matches_server=row.engine == self._engine,
                 )
                 for row in live_workers(session)
@@ -180,11 +196,15 @@ def _held(session: Session, identifier: str, attempt: int, caller: Caller) -> Jo
     return job
 
 
+def _served_by(caller: Caller) -> str:
+    return caller.project if caller.role == "worker" else ALL_PROJECTS
+
+
 def _seen(session: Session, worker: WorkerInfo, caller: Caller) -> WorkerRow:
-    row = session.scalar(select(WorkerRow).filter_by(name=worker.name))
+    row = session.scalar(select(WorkerRow).filter_by(holder=caller.id, name=worker.name))
     if row is None:
         session.execute(delete(WorkerRow).where(WorkerRow.seen < now() - timedelta(days=1)))
-        session.add(row := WorkerRow(name=worker.name))
-    row.project = caller.project if caller.role == "worker" else ALL_PROJECTS
+        session.add(row := WorkerRow(holder=caller.id, name=worker.name))
+    row.project = _served_by(caller)
     row.device, row.confined, row.engine, row.seen = worker.device, worker.confined, worker.engine, now()
     return row

@@ -2,14 +2,15 @@ from collections import Counter
 from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import Links, PageQuery, Wait
+from app.jobs.reports import are_small, measurement_json, ranking_json
 from app.jobs.service import no_result
 from app.services import Served, Services
-from flatness.decisions.ranking import rank
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import Measurement
 from flatness.schema.service import Job, JobRequest, LandscapeRequest, Page, Status
@@ -18,15 +19,17 @@ router = APIRouter(prefix="/v1", tags=["jobs"])
 
 
 @router.post("/jobs", status_code=202)
-def submit_job(request: JobRequest, caller: Writer, services: Served, links: Links) -> Job:
+async def submit_job(request: JobRequest, caller: Writer, services: Served, links: Links) -> Job:
     """Measure a checkpoint. An identical request gets the same job, and so its stored result."""
-    return links.located(services.jobs.submit(request, caller.project))
+    await services.datasets.fetch(links.request, request.dataset, request.split)
+    return links.located(await run_in_threadpool(services.jobs.submit, request, caller.project))
 
 
 @router.post("/landscapes", status_code=202)
-def submit_landscape(request: LandscapeRequest, caller: Writer, services: Served, links: Links) -> Job:
+async def submit_landscape(request: LandscapeRequest, caller: Writer, services: Served, links: Links) -> Job:
     """A job whose result is a landscape."""
-    return links.located(services.jobs.submit(request, caller.project))
+    await services.datasets.fetch(links.request, request.dataset, request.split)
+    return links.located(await run_in_threadpool(services.jobs.submit, request, caller.project))
 
 
 @router.get("/jobs")
@@ -46,14 +49,16 @@ async def get_job(job_id: str, caller: Reader, services: Served, links: Links, w
     return links.linked(await services.endings.wait(job_id, partial(services.jobs.get, caller.project, job_id), wait))
 
 
-@router.get("/jobs/{job_id}/measurement")
-def get_measurement(job_id: str, caller: Reader, services: Served) -> Measurement:
+@router.get("/jobs/{job_id}/measurement", response_model=Measurement)
+async def get_measurement(job_id: str, request: Request, caller: Reader, services: Served) -> Response:
     """The result, with its per-example values and a few adversarial images."""
-    return services.jobs.measurement(caller.project, job_id)
+    is_small = are_small([await run_in_threadpool(services.jobs.get, caller.project, job_id)])
+    found = await services.workshop.made(request, measurement_json, caller.project, job_id, is_small=is_small)
+    return Response(found, media_type="application/json")
 
 
 @router.get("/jobs/{job_id}/plot.{format}", **PLOT)
-def plot_job(
+async def plot_job(
     job_id: str,
     caller: Reader,
     drawing: DrawingQuery,
@@ -61,22 +66,25 @@ def plot_job(
     beside: Annotated[list[str], Query(max_length=9, description="Further jobs of the same kind.")] = [],  # noqa: B006
 ) -> Response:
     results = {}
-    for name, job in _named(services, caller.project, [job_id, *beside]).items():
+    for name, job in (await run_in_threadpool(_named, services, caller.project, [job_id, *beside])).items():
         if job.result is None:
             raise no_result(f"The job {job.id} is {job.status}")
         results[name] = job.result
-    return drawing.of(results)
+    return await drawing.of(results)
 
 
-@router.get("/comparison")
-def compare_jobs(
+@router.get("/comparison", response_model=Ranking)
+async def compare_jobs(
+    request: Request,
     caller: Reader,
     services: Served,
     job: Annotated[list[str], Query(min_length=1, max_length=100, description="Measurements that have ended.")],
-) -> Ranking:
+) -> Response:
     """Rank the jobs' models, with paired differences. They must have been measured alike, on the same images."""
-    jobs = _named(services, caller.project, job)
-    return rank({name: each.error or services.jobs.measurement(caller.project, each.id) for name, each in jobs.items()})
+    jobs = await run_in_threadpool(_named, services, caller.project, job)
+    named, is_small = {name: each.id for name, each in jobs.items()}, are_small(jobs.values())
+    found = await services.workshop.made(request, ranking_json, caller.project, named, is_small=is_small)
+    return Response(found, media_type="application/json")
 
 
 @router.post("/jobs/{job_id}/cancel")

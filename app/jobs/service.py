@@ -1,16 +1,16 @@
 """Jobs as their owners see them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from app.datasets.service import Datasets
+from app.jobs.pool import why_waiting
 from app.jobs.queue import Order, Purpose, Queue, is_wanted
 from app.storage.database import Database
 from app.storage.queries import Paging, find, in_use, of_project, page_of
-from app.storage.tables import DetailRow, JobRow
+from app.storage.tables import DetailRow, JobRow, Json
 from flatness.errors import FlatnessError, ProblemDetails, cancelled
 from flatness.schema.datasets import usual_epsilon
 from flatness.schema.results import Measurement, Picture, Progress
@@ -23,20 +23,16 @@ class Jobs:
         self._database, self._queue, self._datasets = database, queue, datasets
 
     def submit(self, request: JobRequest | LandscapeRequest, project: str) -> Job:
-        dataset = self._datasets.for_work(project, request.dataset, request.split)
+        dataset = self._datasets.get(project, request.dataset, request.split)
         asked = Settings.of(request) if isinstance(request, Settings) else LandscapeSettings.of(request)
         settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
         order = Order(project, request.checkpoint, dataset.name, dataset.sha256, settings, request.device)
         with self._database.write() as session:
-            return Job.model_validate(self._queue.enqueue(session, order, Purpose.JOB))
+            return _shown(session, *self._queue.enqueue(session, [order], Purpose.JOB))
 
     def get(self, project: str, identifier: str) -> Job:
         with self._database.read() as session:
-            return Job.model_validate(find(session, JobRow, project, identifier))
-
-    def measurement(self, project: str, identifier: str) -> Measurement:
-        with self._database.read() as session:
-            return measurement_of(session, find(session, JobRow, project, identifier))
+            return _shown(session, find(session, JobRow, project, identifier))
 
     def pictures(self, job: Job) -> Sequence[Picture]:
         with self._database.read() as session:
@@ -53,7 +49,7 @@ class Jobs:
         with self._database.write() as session:
             job = find(session, JobRow, project, identifier)
             if job.status in UNFINISHED:
-                self._queue.end(session, job, "cancelled")
+                self._queue.withdraw(session, job)
             return Job.model_validate(job)
 
     def delete(self, project: str, identifier: str) -> None:
@@ -63,6 +59,12 @@ class Jobs:
                 raise in_use("The job has not ended, or a study or a running check needs it. End or delete that first.")
             session.execute(delete(DetailRow).filter_by(id=job.id))
             session.delete(job)
+
+
+def _shown(session: Session, job: JobRow) -> Job:
+    shown = Job.model_validate(job)
+    shown.waiting = why_waiting(session, JobRow.id, JobRow.id == job.id) if job.status == "queued" else None
+    return shown
 
 
 def measurement_of(session: Session, job: JobRow) -> Measurement:
@@ -82,11 +84,11 @@ def failure_of(job: JobRow) -> FlatnessError | None:
     return FlatnessError.from_problem(ProblemDetails.model_validate(job.error)) if job.error else None
 
 
-def joint_progress(jobs: Sequence[tuple[str, dict[str, Any] | None]]) -> Progress:
-    """Of jobs given by status and progress, taken as equally long."""
-    running = [Progress(**progress) for status, progress in jobs if status == "running" and progress]
-    ended = sum(status not in UNFINISHED for status, _ in jobs)
-    fraction = (ended + sum(each.fraction for each in running)) / len(jobs) if jobs else 0
+def joint_progress(counts: Mapping[str, int], progresses: Iterable[Json | None]) -> Progress:
+    """Of equally long jobs, counted by status. `progresses` are those of the running ones."""
+    running, total = [Progress(**each) for each in progresses if each], sum(counts.values())
+    ended = sum(count for status, count in counts.items() if status not in UNFINISHED)
+    fraction = min((ended + sum(each.fraction for each in running)) / total, 1) if total else 0
     lengths = [each.seconds_left / (1 - each.fraction) for each in running if each.seconds_left and each.fraction < 1]
-    left = sum(lengths) / len(lengths) ** 2 * len(jobs) * (1 - fraction) if lengths else None
-    return Progress(stage=f"{ended} of {len(jobs)} measurements", fraction=fraction, seconds_left=left)
+    left = sum(lengths) / len(lengths) ** 2 * total * (1 - fraction) if lengths else None
+    return Progress(stage=f"{ended} of {total} measurements", fraction=fraction, seconds_left=left)

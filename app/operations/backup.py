@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,75 +11,114 @@ from sqlalchemy.orm import Session
 from sqlalchemy.types import TypeEngine
 
 from app.storage.database import Database
-from app.storage.files import Files, needed_files, synced
+from app.storage.files import Files, synced, uploads
+from app.storage.pairing import MARK, pair, require_pair
+from app.storage.tables import PairingRow
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256
 from flatness.locations import replacing
+from flatness.service.folders import owned_folder, remove_ownerless
 from flatness.service.settings import ServerSettings
 
 DATABASE = "flatness.sqlite"
+MISSING = "missing.txt"  # the hashes of files that the server itself had lost
+DRAFTS = ".flatness-backup-"
+COUNTED = ("checkpoints", "datasets", "jobs", "checks", "baselines", "studies", "tokens")
 
 
-def back_up(settings: ServerSettings, folder: Path) -> None:
-    """The server may be running, even an earlier release. The folder gets its name only once the backup is whole."""
+def back_up(settings: ServerSettings, folder: Path) -> str:
+    """Returns what it holds. The server may be running, even an earlier release. Only a whole backup gets the name."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FlatnessError("target_not_empty", f"{folder} is not an empty folder. Give a new one.")
     if not (settings.data_dir / "files").is_dir():
         raise FlatnessError("invalid_setting", f"{settings.data_dir} is not a server's data folder. Give --data-dir.")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as parent:
-        draft = Path(parent, "backup")
-        _copy(settings.database_url, settings.data_dir, f"sqlite:///{draft / DATABASE}", draft)
-        draft.replace(folder)
+    remove_ownerless(folder.parent, DRAFTS)
+    files = Files(settings.data_dir)
+    with owned_folder(folder.parent, DRAFTS) as parent, files.held_still():
+        (draft := Files(parent / "backup")).prepare()
+        with closing(Database(settings.database_url)) as source, closing(_database_in(draft.data_dir)) as target:
+            with source.read() as session:
+                require_pair(session, files)
+            contents, missing = _copy(source, files, target, draft)
+        if missing:
+            (draft.data_dir / MISSING).write_text("\n".join(sorted(missing)))
+        draft.data_dir.replace(folder)
+    if missing:
+        raise FlatnessError(
+            "file_missing",
+            f"The backup is written, with {contents}. But the server has lost {len(missing)} files, which "
+            f"{folder / MISSING} lists. Upload them again.",
+        )
+    return contents
 
 
-def restore(settings: ServerSettings, folder: Path) -> None:
+def restore(settings: ServerSettings, folder: Path) -> str:
     if not (folder / DATABASE).is_file():
         raise FlatnessError("damaged_backup", f"{folder} is not a backup: it has no {DATABASE}.")
+    (files := Files(settings.data_dir)).prepare()
+    lost_before = {*(folder / MISSING).read_text().split()} if (folder / MISSING).exists() else set()
     with tempfile.TemporaryDirectory() as scratch:
         # An older backup is migrated, so work on a copy.
         for file in folder.glob(f"{DATABASE}*"):
             shutil.copyfile(file, Path(scratch, file.name))
-        copy = Database(url := f"sqlite:///{scratch}/{DATABASE}")
-        copy.migrate()
-        copy.engine.dispose()
-        _copy(url, folder, settings.database_url, settings.data_dir)
+        with closing(_database_in(Path(scratch))) as source, closing(Database(settings.database_url)) as target:
+            source.migrate()
+            if (files.data_dir / MARK).exists():
+                with target.read() as session:
+                    require_pair(session, files)
+            contents, _ = _copy(source, Files(folder), target, files, may_lack=lost_before)
+            pair(target, files)
+    return contents
 
 
-def _copy(source_url: str, source_folder: Path, target_url: str, target_folder: Path) -> None:
-    files, source, target = Files(target_folder, 0), Database(source_url), Database(target_url)
-    try:
-        if (revision := source.revision()) is None:
-            raise FlatnessError("invalid_setting", "No server has used this database. Give --database.")
-        target.migrate(revision)
-        with source.read(snapshot=True) as reading, target.write() as writing:
-            tables = _tables_in(reading)
-            if any(writing.scalar(select(func.count()).select_from(table)) for table in tables):
-                raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
-            for table in tables:
-                for rows in reading.execute(select(table).execution_options(yield_per=200)).mappings().partitions():
-                    writing.execute(insert(table), [dict(row) for row in rows])
-            for sha256 in needed_files(reading):
-                _copy_file(source_folder / "files" / sha256, files.path(sha256))
-            if (source_folder / "token").exists() and not (target_folder / "token").exists():
-                shutil.copy(source_folder / "token", target_folder)
-    finally:
-        source.engine.dispose()
-        target.engine.dispose()
+def _database_in(folder: Path) -> Database:
+    return Database(f"sqlite:///{folder / DATABASE}")
+
+
+def _copy(
+    source: Database, files: Files, target: Database, copies: Files, may_lack: set[str] | None = None
+) -> tuple[str, set[str]]:
+    """What was copied, in words, and the files that were missing or damaged."""
+    if (revision := source.revision()) is None:
+        raise FlatnessError("invalid_setting", "No server has used this database. Give --database.")
+    target.migrate(revision)
+    with source.read(snapshot=True) as reading, target.write(is_long=True) as writing:
+        tables, counts = _tables_in(reading), dict.fromkeys(COUNTED, 0)
+        if any(writing.scalar(select(func.count()).select_from(table)) for table in tables):
+            raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
+        for table in tables:
+            for rows in reading.execute(select(table).execution_options(yield_per=200)).mappings().partitions():
+                writing.execute(insert(table), [dict(row) for row in rows])
+                counts[table.name] = counts.get(table.name, 0) + len(rows)
+        copied = {name for name in files.names() if _copy_file(files.path(name), copies.path(name))}
+        missing = uploads(reading) - copied
+        if may_lack is not None and (damaged := missing - may_lack):
+            raise FlatnessError(
+                "damaged_backup", f"{files.path(min(damaged))} is missing or damaged. Use another backup."
+            )
+        if (files.data_dir / "token").exists() and not (copies.data_dir / "token").exists():
+            shutil.copy(files.data_dir / "token", copies.data_dir)
+    size = sum(copies.path(name).stat().st_size for name in copied)
+    listed = ", ".join(f"{counts[name]} {'moves of ' * (name == 'baselines')}{name}" for name in COUNTED)
+    return f"{listed}, and {len(copied)} files of {size / 1e6:.1f} MB", missing
 
 
 def _tables_in(session: Session) -> list[TableClause]:
-    """As this database has them, since an earlier release may have written it."""
-    found = MetaData()
-    found.reflect(session.connection(), only=lambda name, _: name != "alembic_version")
+    """As this database has them, since an earlier release may have written it. A copy is not the folder's pair."""
+    found, own = MetaData(), ("alembic_version", PairingRow.__tablename__)
+    found.reflect(session.connection())
 
     def portable(kind: TypeEngine[Any]) -> TypeEngine[Any]:
         return JSON(none_as_null=True) if isinstance(kind, JSON) else kind.as_generic()
 
-    return [TableClause(each.name, *(column(c.name, portable(c.type)) for c in each.c)) for each in found.sorted_tables]
+    tables = (table for table in found.sorted_tables if table.name not in own)
+    return [TableClause(table.name, *(column(each.name, portable(each.type)) for each in table.c)) for table in tables]
 
 
-def _copy_file(source: Path, target: Path) -> None:
-    with replacing(target) as draft:
-        if not source.exists() or file_sha256(synced(shutil.copyfile(source, draft))) != source.name:
-            raise FlatnessError("damaged_backup", f"{source} is missing or damaged. If it was just deleted, try again.")
+def _copy_file(source: Path, target: Path) -> bool:
+    with suppress(FileNotFoundError), replacing(target) as draft:
+        if file_sha256(synced(shutil.copyfile(source, draft))) == source.name:
+            return True
+        draft.unlink()
+    return False

@@ -16,21 +16,24 @@ from app.storage.tables import JobRow, now
 from flatness.schema.service import Status
 
 
-class _State(Collector):
-    def __init__(self, services: Services) -> None:
-        self._services = services
+class State(Collector):
+    def __init__(self, services: Services, project: str | None = None) -> None:
+        self._services, self._project = services, project
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        own = {"project": self._project} if self._project else {}
         with self._services.database.read() as session:
             counts: dict[str, int] = dict(
-                session.execute(select(JobRow.status, func.count()).group_by(JobRow.status)).all()
+                session.execute(select(JobRow.status, func.count()).filter_by(**own).group_by(JobRow.status)).all()
             )
-            oldest = session.scalar(select(func.min(JobRow.created)).filter_by(status="queued"))
+            oldest = session.scalar(select(func.min(JobRow.created)).filter_by(status="queued", **own))
         jobs = GaugeMetricFamily("flatness_jobs", "Stored jobs.", labels=["status"])
         for status in get_args(Status):
             jobs.add_metric([status], counts.get(status, 0))
         workers = GaugeMetricFamily("flatness_workers", "Live workers.", labels=["device", "state"])
-        kinds = Counter((each.device, "busy" if each.busy else "idle") for each in self._services.leases.workers())
+        kinds = Counter(
+            (each.device, "busy" if each.busy else "idle") for each in self._services.leases.workers(self._project)
+        )
         for labels, count in kinds.items():
             workers.add_metric(labels, count)
         waited = (now() - oldest).total_seconds() if oldest else 0
@@ -43,7 +46,7 @@ class _State(Collector):
 
 def registry_for(services: Services) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_State(services))
+    registry.register(State(services))
     ProcessCollector(registry=registry)
     return registry
 

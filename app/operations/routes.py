@@ -1,14 +1,19 @@
+from collections.abc import Callable
 from datetime import timedelta
 
+import anyio
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from sqlalchemy import select
 
 from app.access.roles import Admin, Reader
+from app.http.problems import database_unavailable
+from app.operations.metrics import State
 from app.services import Served
 from app.storage.tables import now
 from flatness.errors import FlatnessError, disk_full
-from flatness.schema.service import Cleaned, Cleanup
+from flatness.schema.service import ALL_PROJECTS, Cleaned, Cleanup
+
+PROBE_SECONDS = 2
 
 router = APIRouter(tags=["operations"])
 
@@ -20,11 +25,16 @@ async def health() -> dict[str, str]:
 
 
 @router.get("/readyz")
-def readiness(services: Served) -> dict[str, str]:
-    """The database, the broker and the disk all work. No token is needed."""
-    with services.database.read() as session:
-        session.execute(select(1))
-    if not services.wakeups.is_reachable():
+async def readiness(services: Served) -> dict[str, str]:
+    """The database takes writes, and the broker and the disk work. No token is needed."""
+
+    def can_write() -> bool:
+        with services.database.write():
+            return True
+
+    if not await _in_time(can_write):
+        raise database_unavailable()
+    if not await _in_time(services.wakeups.is_reachable):
         raise FlatnessError("broker_unavailable", "The server cannot reach its broker. Jobs wait until it can.", 503)
     if not services.files.has_room():
         raise disk_full()
@@ -32,12 +42,20 @@ def readiness(services: Served) -> dict[str, str]:
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def metrics(request: Request, _: Reader) -> Response:
-    """For Prometheus. They are totals over all projects."""
-    return Response(generate_latest(request.app.state.registry), media_type=CONTENT_TYPE_LATEST)
+def metrics(request: Request, caller: Reader, services: Served) -> Response:
+    """For Prometheus: the token's project, or all of them for an admin's token or one of the project `*`."""
+    is_whole = caller.role == "admin" or caller.project == ALL_PROJECTS
+    collector = request.app.state.registry if is_whole else State(services, caller.project)
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/v1/cleanup")
 def clean_up(request: Cleanup, _: Admin, services: Served) -> Cleaned:
     """Delete checkpoints that have gone unused, in every project. Baselines and results stay."""
     return services.checkpoints.clean_up(now() - timedelta(days=request.older_than_days), dry_run=request.dry_run)
+
+
+async def _in_time(probe: Callable[[], bool]) -> bool:
+    with anyio.move_on_after(PROBE_SECONDS):
+        return await anyio.to_thread.run_sync(probe, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+    return False

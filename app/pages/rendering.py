@@ -12,8 +12,9 @@ from markupsafe import Markup
 
 import flatness
 from app.access.tokens import Caller
+from app.http.addresses import path_of, prefix_of
 from flatness.errors import FlatnessError
-from flatness.reports import findings, studies, wording
+from flatness.reports import findings, wording
 from flatness.schema.choices import NORMS
 
 FOLDER = Path(__file__).parent
@@ -25,24 +26,22 @@ _templates = Environment(
 _templates.filters["with_code"] = lambda text: Markup().join(
     Markup("<code>%s</code>") % part if place % 2 else part for place, part in enumerate(text.split("`"))
 )
-_templates.globals.update(
-    wording=wording, findings=findings, studies=studies, norms=NORMS, version=flatness.__version__
-)
+_templates.globals.update(wording=wording, findings=findings, norms=NORMS, version=flatness.__version__)
 
 
 def render(request: Request, template: str, status_code: int = 200, /, **context: object) -> Response:
     caller: Caller | None = getattr(request.state, "caller", None)
     may_write = caller is not None and caller.role in ("admin", "user")
     html = _templates.get_template(f"{template}.html").render(
-        request=request, caller=caller, may_write=may_write, **context
+        request=request, root=prefix_of(request), here=path_of(request), caller=caller, may_write=may_write, **context
     )
     return HTMLResponse(html, status_code, {"Content-Security-Policy": POLICY, "Cache-Control": "no-store"})
 
 
 def error_page(request: Request, error: FlatnessError) -> Response:
     if error.status == 401:
-        target = request.url.path + (f"?{request.url.query}" if request.url.query else "")
-        return RedirectResponse(f"/sign-in?{urlencode({'next': target})}", 303)
+        target = path_of(request) + (f"?{request.url.query}" if request.url.query else "")
+        return RedirectResponse(f"{prefix_of(request)}/sign-in?{urlencode({'next': target})}", 303)
     return render(request, "error", error.status, error=error.problem)
 
 

@@ -1,13 +1,16 @@
 """Each page is a template over the services that the API uses. Whatever changes something goes through the API."""
 
+import json
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
+from starlette.concurrency import run_in_threadpool
 
 from app.http.parameters import PageQuery
 from app.pages.rendering import Viewer
 from app.services import Served
 from app.storage.queries import Paging
+from app.studies.reports import as_words, made
 from flatness.schema.datasets import BUILT_IN
 from flatness.schema.service import Status
 
@@ -40,7 +43,7 @@ def compare_jobs(viewer: Viewer, services: Served, job: Annotated[list[str], Que
 def job(job_id: str, viewer: Viewer, services: Served) -> Response:
     found = services.jobs.get(viewer.project, job_id)
     pictures = services.jobs.pictures(found) if found.result else []
-    return viewer.render("job", job=found, pictures=pictures, workers=services.leases.serving(viewer.project))
+    return viewer.render("job", job=found, pictures=pictures)
 
 
 @router.get("/checks")
@@ -70,8 +73,10 @@ def studies(viewer: Viewer, paging: PageQuery, services: Served) -> Response:
 
 
 @router.get("/studies/{study_id}")
-def study(study_id: str, viewer: Viewer, services: Served) -> Response:
-    return viewer.render("study", study=services.studies.get(viewer.project, study_id))
+async def study(study_id: str, viewer: Viewer, services: Served) -> Response:
+    standing = await run_in_threadpool(services.studies.standing, viewer.project, study_id)
+    words = json.loads(await made(viewer.request, standing, as_words))
+    return await run_in_threadpool(viewer.render, "study", study=standing.study, **words)
 
 
 @router.get("/datasets")

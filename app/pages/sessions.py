@@ -1,12 +1,13 @@
 """Signing in and out."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import RedirectResponse
 
-from app.access.tokens import SESSION_SECONDS
+from app.access.tokens import SESSION_LENGTH
+from app.http.addresses import prefix_of
 from app.http.guard import COOKIE
 from app.pages.rendering import render
 from app.services import Served
@@ -29,15 +30,23 @@ def sign_in(
     caller = services.tokens.caller(token)
     if caller is None or caller.role == "worker":
         return render(request, "sign_in", 401, next=next, is_refused=True)
-    response = RedirectResponse(next if re.fullmatch(r"/[a-z][!-~]*", next) else "/", 303)  # never to another site
-    # Lax and not Strict, so that a link from a pull request opens signed in.
-    session, is_secure = services.tokens.session_for(caller), request.url.scheme == "https"
-    response.set_cookie(COOKIE, session, SESSION_SECONDS, secure=is_secure, httponly=True, samesite="lax")
+    # Never to another site.
+    response = RedirectResponse(prefix_of(request) + (next if re.fullmatch(r"/[a-z][!-~]*", next) else "/"), 303)
+    seconds = int(SESSION_LENGTH.total_seconds())
+    response.set_cookie(COOKIE, services.tokens.session_for(caller), seconds, **_cookie_options(request))
     return response
 
 
 @router.post("/sign-out")
-def sign_out() -> Response:
-    response = RedirectResponse("/sign-in", 303)
-    response.delete_cookie(COOKIE, httponly=True)
+def sign_out(request: Request, services: Served) -> Response:
+    if COOKIE in request.cookies:
+        services.tokens.end_session(request.cookies[COOKIE])
+    response = RedirectResponse(f"{prefix_of(request)}/sign-in", 303)
+    response.delete_cookie(COOKIE, **_cookie_options(request))
     return response
+
+
+def _cookie_options(request: Request) -> dict[str, Any]:
+    """Lax and not Strict, so that a link from a pull request opens signed in. A browser knows if a proxy adds TLS."""
+    is_secure = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+    return {"path": prefix_of(request) or "/", "secure": is_secure, "httponly": True, "samesite": "lax"}

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,22 @@ from alembic.runtime.migration import MigrationContext
 from alembic.util import CommandError
 from sqlalchemy import create_engine, event, make_url, text
 from sqlalchemy.exc import ArgumentError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.orm import Session
 
+from app.storage.tables import give_ids
 from flatness.errors import FlatnessError
 
 WRITERS_LOCK = 0x666C6174
+TURN_SECONDS = 20  # that a writer waits for its turn
+FROZEN_SECONDS = 5  # of silence, after which PostgreSQL takes its turn from a writer
+
+
+class _Writing(Session):
+    pass
+
+
+event.listen(_Writing, "before_flush", give_ids)
 
 
 class Database:
@@ -32,14 +43,14 @@ class Database:
         elif address.drivername.startswith("postgres"):
             address, timeout = address.set(drivername="postgresql+psycopg"), {"connect_timeout": 3}
             self.engine = create_engine(
-                address, connect_args=timeout, pool_pre_ping=True, pool_size=10, max_overflow=10
+                address, connect_args=timeout, pool_pre_ping=True, pool_size=10, max_overflow=30
             )
         else:
             raise FlatnessError(
                 "invalid_setting", "The database must be postgresql://USER@HOST/NAME or sqlite:///FILE."
             )
-        # SQLite makes waiting writers sleep and try again; a lock lets them queue.
-        self._turn: AbstractContextManager[Any] = threading.Lock() if self._is_sqlite else nullcontext()
+        # Waiting writers queue here: SQLite would make them sleep and try again, and each would hold a connection.
+        self._turn = threading.Lock()
 
     @contextmanager
     def read(self, *, snapshot: bool = False) -> Iterator[Session]:
@@ -49,12 +60,25 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
+    def write(self, *, is_long: bool = False) -> Iterator[Session]:
         """Writers take turns, across all servers. Each holds its turn for milliseconds, and none has a race to mind."""
-        begin = "BEGIN IMMEDIATE" if self._is_sqlite else f"SELECT pg_advisory_xact_lock({WRITERS_LOCK})"
-        with self._turn, Session(self.engine, expire_on_commit=False) as session, session.begin():
-            session.execute(text(begin))
-            yield session
+        waited, silent = (0, 0) if is_long else (TURN_SECONDS, FROZEN_SECONDS)
+        in_turn = (
+            f"SELECT set_config('lock_timeout', '{waited}s', true), "
+            f"set_config('idle_in_transaction_session_timeout', '{silent}s', true), "
+            f"pg_advisory_xact_lock({WRITERS_LOCK})"
+        )
+        if not self._turn.acquire(timeout=TURN_SECONDS):
+            raise PoolTimeout("Another writer has had its turn for too long.")
+        try:
+            with _Writing(self.engine, expire_on_commit=False) as session, session.begin():
+                session.execute(text("BEGIN IMMEDIATE" if self._is_sqlite else in_turn))
+                yield session
+        finally:
+            self._turn.release()
+
+    def close(self) -> None:
+        self.engine.dispose()
 
     def revision(self) -> str | None:
         with self.engine.connect() as connection:
@@ -63,7 +87,7 @@ class Database:
     def migrate(self, revision: str = "head") -> None:
         config = Config()
         config.set_main_option("script_location", str(Path(__file__).parent / "migrations").replace("%", "%%"))
-        with self.write() as session:
+        with self.write(is_long=True) as session:
             config.attributes["connection"] = session.connection()
             try:
                 command.upgrade(config, revision)

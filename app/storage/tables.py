@@ -5,8 +5,21 @@ import time
 from datetime import UTC, datetime
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, BigInteger, DateTime, Dialect, ForeignKey, Index, String, TypeDecorator, UniqueConstraint
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    ForeignKey,
+    Index,
+    String,
+    TypeDecorator,
+    UniqueConstraint,
+    false,
+    func,
+    select,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from flatness.schema.leases import DeviceKind
 
@@ -15,11 +28,6 @@ Json = dict[str, Any]
 
 def now() -> datetime:
     return datetime.now(UTC)
-
-
-def new_id() -> str:
-    """Ids sort by time, so they also order listings and serve as cursors."""
-    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(5)}"
 
 
 class Moment(TypeDecorator[datetime]):
@@ -38,8 +46,33 @@ class Moment(TypeDecorator[datetime]):
 class Row(DeclarativeBase):
     type_annotation_map: ClassVar = {datetime: Moment, Json: JSON(none_as_null=True), DeviceKind: String}
 
-    id: Mapped[str] = mapped_column(primary_key=True, default=new_id, sort_order=-1)
+    id: Mapped[str] = mapped_column(primary_key=True, sort_order=-1)
     created: Mapped[datetime] = mapped_column(default=now, sort_order=-1)
+
+
+def give_ids(session: Session, *_: object) -> None:
+    """Ids order queues, listings and a baseline's moves. Each is above all before it, whatever the clock has done."""
+    latest: dict[type[Row], int] = {}
+    for row in (row for row in session.new if row.id is None):
+        if (table := type(row)) not in latest:
+            latest[table] = int((session.scalar(select(func.max(table.id))) or "0")[:14], 16)
+        latest[table] = max(time.time_ns() // 1000, latest[table] + 1)
+        row.id = f"{latest[table]:014x}{secrets.token_hex(5)}"
+
+
+class PairingRow(Row):
+    """The one row. Its id is also in the data folder."""
+
+    __tablename__ = "pairing"
+
+    strays: Mapped[list[str]] = mapped_column(JSON)  # files that were there before, unknown to this database
+
+
+class SessionRow(Row):
+    __tablename__ = "sessions"
+
+    sha256: Mapped[str] = mapped_column(unique=True)
+    token: Mapped[str]  # its id
 
 
 class Owned(Row):
@@ -127,8 +160,10 @@ class DetailRow(Row):
 
 class WorkerRow(Owned):
     __tablename__ = "workers"
+    __table_args__ = (UniqueConstraint("holder", "name"),)
 
-    name: Mapped[str] = mapped_column(unique=True)
+    holder: Mapped[str]  # the id of its token
+    name: Mapped[str]
     device: Mapped[str]
     confined: Mapped[bool]
     engine: Mapped[str | None]
@@ -197,8 +232,19 @@ class StudyRow(Owned):
     idempotency_key: Mapped[str | None]
     open: Mapped[bool]
     cancelled: Mapped[bool] = mapped_column(default=False)
-    # Entries that have no job: files that were refused at upload, and results that were measured elsewhere.
-    given: Mapped[list[Json]] = mapped_column(JSON, server_default="[]")
+    awaits_contenders: Mapped[bool] = mapped_column(server_default=false())  # for held-out examples
+
+
+class StudyGivenRow(Row):
+    """An entry with no job: a result that was measured elsewhere, or a file that was refused at upload."""
+
+    __tablename__ = "study_given"
+    __table_args__ = (UniqueConstraint("study", "name"),)
+
+    study: Mapped[str] = mapped_column(ForeignKey("studies.id"))
+    name: Mapped[str]
+    is_a_result: Mapped[bool]
+    entry: Mapped[Json] = mapped_column(deferred=True)
 
 
 class StudyJobRow(Row):

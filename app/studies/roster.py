@@ -7,12 +7,12 @@ study grows, so those names are worked out when they are read.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from app.checkpoints.service import checkpoint_row
+from app.checkpoints.service import checkpoint_rows
 from app.jobs.service import failure_of
-from app.storage.tables import DetailRow, JobRow, StudyJobRow, StudyRow
+from app.storage.tables import DetailRow, JobRow, StudyGivenRow, StudyJobRow, StudyRow
 from flatness.decisions.studies.members import mixed, require_alike
 from flatness.decisions.studies.naming import shortened
 from flatness.errors import FlatnessError
@@ -26,8 +26,9 @@ PATH = "path:"  # starts a key that is a path
 class Roster:
     def __init__(self, session: Session, study: StudyRow) -> None:
         self._session, self._jobs = session, jobs_of(session, study)
-        self._names = _names([*(link.name for link, _ in self._jobs), *(each["name"] for each in study.given)])
-        self._given = {self._names[each["name"]]: each for each in study.given}
+        given = session.scalars(select(StudyGivenRow.entry).filter_by(study=study.id).order_by(StudyGivenRow.id)).all()
+        self._names = shown_names([*(link.name for link, _ in self._jobs), *(each["name"] for each in given)])
+        self._given = {self._names[each["name"]]: each for each in given}
         self.tests = {self._names[link.name]: (link, job) for link, job in self._jobs if link.part == "test"}
 
     def checkpoints(self) -> list[StudiedCheckpoint]:
@@ -53,36 +54,51 @@ def jobs_of(session: Session, study: StudyRow) -> Sequence[tuple[StudyJobRow, Jo
     ).all()
 
 
-def admit(session: Session, study: StudyRow, entry: StudyEntry) -> str | None:
-    """The key of a new entry, which is stored here if it has no checkpoint. None for a repeated request."""
-    key = entry.name or PATH + (entry.path or checkpoint_row(session, study.project, str(entry.checkpoint)).name)
-    stored = entry.model_dump(mode="json", exclude={"path"}) | {"name": key}
-    named = select(StudyJobRow.name, JobRow.checkpoint).filter_by(study=study.id, part="test").join(JobRow)
-    uploads: dict[str, str] = dict(session.execute(named).all())
-    results = {each["name"]: each for each in study.given if each["test"]}
-    names = _names([*uploads, *(each["name"] for each in study.given), key])
-    for other in (other for other in (*uploads, *results) if names[other] == names[key]):
-        if results.get(other) == stored or (entry.checkpoint and uploads.get(other) == entry.checkpoint):
-            return None
-        raise _name_taken(names[key])
-    # A file that was refused gives way to another of its name.
-    given = [each for each in study.given if names[each["name"]] != names[key]]
-    taken = [names[other] for other in (*uploads, *(each["name"] for each in given))]
-    if len({*taken}) < len(taken):  # the new path has lengthened the others' names
-        raise _name_taken(max(taken, key=taken.count))
-    if len(taken) >= MOST_CHECKPOINTS:
+def admit(session: Session, study: StudyRow, entries: Sequence[StudyEntry]) -> dict[str, StudyEntry]:
+    """The entries that need jobs, by key: new ones, and repeated ones whose jobs were lost. Given ones are stored."""
+    uploads = checkpoint_rows(session, study.project, {entry.checkpoint for entry in entries if entry.checkpoint})
+    keys = [entry.name or PATH + (entry.path or uploads[str(entry.checkpoint)].name) for entry in entries]
+    linked = select(StudyJobRow.name, JobRow.checkpoint, JobRow.status).filter_by(study=study.id).join(JobRow)
+    jobs = session.execute(linked).all()
+    checkpoints = {job.name: job.checkpoint for job in jobs}
+    lost = {job.name for job in jobs if job.status in ("failed", "cancelled")}
+    given = {row.name: row for row in session.scalars(select(StudyGivenRow).filter_by(study=study.id))}
+    names, holders, due = shown_names([*checkpoints, *given, *keys]), dict[str, str](), {}
+    for key in (*checkpoints, *given):
+        if holders.setdefault(names[key], key) != key:  # a new path has lengthened the others' names
+            raise _name_taken(names[key])
+    for key, entry in zip(keys, entries, strict=True):
+        stored = {} if entry.checkpoint else entry.model_dump(mode="json", exclude={"path"}) | {"name": key}
+        holder = holders.get(names[key], "")
+        if holder in given and not given[holder].is_a_result:  # a file that was refused gives way to another
+            session.flush()
+            session.delete(given.pop(holder))
+            session.flush()
+        elif holder:
+            if given[holder].entry != stored if holder in given else checkpoints[holder] != entry.checkpoint:
+                raise _name_taken(names[key])
+            if holder in lost:
+                session.execute(delete(StudyJobRow).filter_by(study=study.id, name=holder))
+                due[holder] = entry
+            continue
+        holders[names[key]] = key
+        if entry.checkpoint:
+            checkpoints[key], due[key] = entry.checkpoint, entry
+        else:
+            given[key] = StudyGivenRow(study=study.id, name=key, is_a_result=bool(entry.test), entry=stored)
+            session.add(given[key])
+    if len(holders) > MOST_CHECKPOINTS:
         raise FlatnessError("job_too_large", f"A study takes at most {MOST_CHECKPOINTS} checkpoints.", 413)
-    if (entry.test and uploads) or (entry.checkpoint and results):
+    results = [row for row in given.values() if row.is_a_result]
+    if results and checkpoints:
         raise mixed()
-    if entry.test:
-        # Those that are there are alike, so the fullest stands for all.
-        present = sorted(results.values(), key=lambda each: not each["train"])[:1]
-        require_alike([StudyEntry.parse(each | {"name": names[each["name"]][-200:]}) for each in (*present, stored)])
-    study.given = given if entry.checkpoint else [*given, stored]
-    return key
+    # Those that are there are alike, so the first stands for all.
+    checked = {row.name: row.entry for row in (*results[:1], *(row for row in results if row.name in keys))}
+    require_alike([StudyEntry.parse(entry | {"name": names[key][-200:]}) for key, entry in checked.items()])
+    return due
 
 
-def _names(keys: Iterable[str]) -> dict[str, str]:
+def shown_names(keys: Iterable[str]) -> dict[str, str]:
     names = {key: key for key in keys}
     paths = [key for key in names if key.startswith(PATH)]
     return names | dict(zip(paths, shortened([key.removeprefix(PATH) for key in paths]), strict=True))

@@ -1,22 +1,29 @@
 from functools import partial
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import IdempotencyKey, Links, PageQuery, Wait
 from app.services import Served
-from flatness.reports.studies import study_csv
+from app.studies.reports import Reading, as_csv, as_json, made
+from app.studies.standing import Standing
 from flatness.schema.service import Page, Study, StudyEntry, StudyRequest
 
 router = APIRouter(prefix="/v1/studies", tags=["studies"])
 
 
-@router.post("", status_code=202)
-def submit_study(
+@router.post("", status_code=202, response_model=Study)
+async def submit_study(
     request: StudyRequest, caller: Writer, services: Served, links: Links, idempotency_key: IdempotencyKey = None
-) -> Study:
-    return links.located(services.studies.submit(request, caller.project, idempotency_key))
+) -> Response:
+    await services.datasets.fetch(links.request, request.dataset, request.split)
+    await services.datasets.fetch(links.request, request.train_dataset, request.train_split or "train")
+    standing = await run_in_threadpool(services.studies.submit, request, caller.project, idempotency_key)
+    links.located(standing.study)
+    return await _with_result(standing, links, 202)
 
 
 @router.get("")
@@ -24,21 +31,30 @@ def list_studies(caller: Reader, paging: PageQuery, services: Served, links: Lin
     return links.listed(services.studies.list(caller.project, paging))
 
 
-@router.get("/{study_id}")
-async def get_study(study_id: str, caller: Reader, services: Served, links: Links, wait: Wait = 0) -> Study:
-    return links.linked(
-        await services.endings.wait(study_id, partial(services.studies.get, caller.project, study_id), wait)
-    )
+@router.get("/{study_id}", response_model=Study)
+async def get_study(
+    study_id: str,
+    caller: Reader,
+    services: Served,
+    links: Links,
+    wait: Wait = 0,
+    result: Annotated[bool, Query(description="False leaves it out, which is far quicker for a large study.")] = True,
+) -> Study | Response:
+    read = partial(services.studies.standing, caller.project, study_id)
+    study = await services.endings.wait(study_id, lambda: read().study, wait) if wait or not result else None
+    return links.linked(study) if study and not result else await _with_result(await run_in_threadpool(read), links)
 
 
 @router.get("/{study_id}/table.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
-def study_table(study_id: str, caller: Reader, services: Served) -> Response:
-    return Response(study_csv(services.studies.result(caller.project, study_id)), media_type="text/csv")
+async def study_table(study_id: str, request: Request, caller: Reader, services: Served) -> Response:
+    standing = await run_in_threadpool(services.studies.standing, caller.project, study_id)
+    return Response(await made(request, standing, as_csv), media_type="text/csv")
 
 
 @router.get("/{study_id}/plot.{format}", **PLOT)
-def plot_study(study_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
-    return drawing.of(services.studies.result(caller.project, study_id))
+async def plot_study(study_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
+    standing = await run_in_threadpool(services.studies.standing, caller.project, study_id)
+    return await drawing.of(Reading.of(caller.project, standing))
 
 
 @router.post("/{study_id}/checkpoints", status_code=202)
@@ -62,3 +78,11 @@ def cancel_study(study_id: str, caller: Writer, services: Served, links: Links) 
 def delete_study(study_id: str, caller: Writer, services: Served) -> None:
     """Its finished jobs stay."""
     services.studies.delete(caller.project, study_id)
+
+
+async def _with_result(standing: Standing, links: Links, status: int = 200) -> Response:
+    """The result stays the text that the workshop made."""
+    study = links.linked(standing.study)
+    result, rest = await made(links.request, standing, as_json, study.url), study.model_dump_json(exclude={"result"})
+    body = b'%b,"result":%b}' % (rest.removesuffix("}").encode(), result)
+    return Response(body, status, links.response.headers, "application/json")

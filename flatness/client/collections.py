@@ -98,11 +98,14 @@ class Collection(Generic[Item]):
 class Works(Collection[AnyWork]):
     def wait(self, identifier: str, on_progress: OnProgress | None = None) -> AnyWork:
         """Until it has ended, in whatever way."""
-        while not (work := self.get(identifier, wait=0.5 if on_progress else 30)).is_finished:
+        while not (work := self._standing(identifier, 0.5 if on_progress else 30)).is_finished:
             if on_progress:
-                started = work.progress if work.status == "running" else None
-                on_progress(started or Progress(stage=work.status, fraction=0))
+                started = work.progress if work.status == "running" and not work.waiting else None
+                on_progress(started or Progress(stage=(work.waiting or work.status)[:100], fraction=0))
         return work
+
+    def _standing(self, identifier: str, seconds: float) -> AnyWork:
+        return self.get(identifier, wait=seconds)
 
     def cancel(self, identifier: str) -> AnyWork:
         return self._call("POST", self._at(identifier, "/cancel"))
@@ -123,7 +126,8 @@ class Checkpoints(Collection[Checkpoint]):
         """
         with Subjects([file], dict(Building.parse(building))).as_file(file, shape) as path:
             try:
-                return self.get(file_sha256(path))
+                if not (stored := self.get(file_sha256(path))).needs_upload:
+                    return stored
             except FlatnessError as error:
                 if error.code != "unknown_checkpoint":
                     raise
@@ -208,6 +212,11 @@ class Studies(Works[Study]):
 
     def enter(self, identifier: str, entry: StudyEntry) -> Study:
         return self._call("POST", self._at(identifier, "/checkpoints"), entry)
+
+    def _standing(self, identifier: str, seconds: float) -> Study:
+        """A result that grows would be made anew for each look at the progress."""
+        study = self.get(identifier, wait=seconds, result=False)
+        return self.get(identifier) if study.is_finished else study
 
     def close(self, identifier: str) -> Study:
         return self._call("POST", self._at(identifier, "/close"))

@@ -55,7 +55,8 @@ class Source:
             self.split = stored.save(self.split.part(*jobs(len(self.split))), file := Path(folder, "part"))
             name = f"{re.sub('[^A-Za-z0-9]+', '-', stem).strip('-')[:60] or 'data'}-{file_sha256(file)[:12]}"
             try:
-                return self._datasets.get(name, split=self._asked.split).name
+                if not self._datasets.get(name, split=self._asked.split).needs_upload:
+                    return name
             except FlatnessError as error:
                 if error.status != 404:
                     raise

@@ -63,6 +63,9 @@ class Checkpoint(Resource):
     name: str
     size: int
     format: Literal["torchscript", "export"]
+    needs_upload: bool = Field(
+        False, description="Its file is missing, or the caller is an admin and only others have uploaded it."
+    )
 
 
 class Dataset(Resource, Contents):
@@ -70,6 +73,7 @@ class Dataset(Resource, Contents):
     split: str
     created: datetime
     sha256: str = Field(description="Of the decoded images and labels.")
+    needs_upload: bool = Field(False, description="Its file is missing.")
 
 
 class DatasetUpload(Decoding):
@@ -104,6 +108,7 @@ class Work(Resource):
     progress: Progress | None = None
     error: ProblemDetails | None = None
     url: str | None = Field(None, description="Its page.")
+    waiting: str | None = Field(None, description="Why no live worker can take it, if none can.")
 
     @property
     def is_finished(self) -> bool:
@@ -294,7 +299,15 @@ class TokenRequest(Request):
 
     name: Name
     role: Annotated[Role, one_of(Role)] = "user"
-    project: BaselineName | None = Field(None, description="Default: the caller's. For a worker, every project.")
+    project: BaselineName | Literal["*"] | None = Field(
+        None, description="Default: the caller's, or for a worker `*`: every one. A reader of `*` sees all metrics."
+    )
+
+    @model_validator(mode="after")
+    def _writes_to_one_project(self) -> Self:
+        if self.project == ALL_PROJECTS and self.role not in ("worker", "read_only"):
+            raise ValueError("Only a worker's token, or a read-only one for /metrics, may have the project `*`.")
+        return self
 
 
 class Token(Resource):

@@ -3,7 +3,11 @@
 import os
 import subprocess
 import sys
+import threading
+import time
+from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -17,15 +21,16 @@ MEMORY_BYTES = min(3 * limits.UNPACKED_BYTES, os.sysconf("SC_PHYS_PAGES") * os.s
 DECODED = "decoded"
 
 
-def decode(file: Path, decoding: Decoding, folder: Path) -> tuple[Path, Contents]:
+def decode(file: Path, decoding: Decoding, folder: Path, unwanted: threading.Event) -> tuple[Path, Contents]:
     """Write `file` as a stored split into `folder`, which is all that the process can write to."""
     command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), str(file), decoding.model_dump_json()]
     try:
-        done = subprocess.run(
-            command, capture_output=True, cwd=folder, env=process.bare_environment(folder), timeout=SECONDS
-        )
-        answer: Contents | ProblemDetails = TypeAdapter(Contents | ProblemDetails).validate_json(done.stdout)
-    except (subprocess.TimeoutExpired, ValidationError) as error:
+        with subprocess.Popen(
+            command, stdout=PIPE, stderr=DEVNULL, cwd=folder, env=process.bare_environment(folder)
+        ) as child:
+            printed = _printed_by(child, unwanted)
+        answer: Contents | ProblemDetails = TypeAdapter(Contents | ProblemDetails).validate_json(printed)
+    except ValidationError as error:
         raise FlatnessError(
             "damaged_dataset",
             f"Decoding the file crashed, or ran past {SECONDS} s or {MEMORY_BYTES // limits.GIB} GiB of memory. "
@@ -36,8 +41,18 @@ def decode(file: Path, decoding: Decoding, folder: Path) -> tuple[Path, Contents
     return folder / DECODED, answer
 
 
+def _printed_by(child: "subprocess.Popen[bytes]", unwanted: threading.Event) -> bytes:
+    deadline = time.monotonic() + SECONDS
+    while not unwanted.is_set() and time.monotonic() < deadline:
+        with suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=0.2)[0]
+    child.kill()
+    return b""
+
+
 def _main(parent: str, file: str, decoding: str) -> None:
     process.die_with_parent(int(parent))
+    os.nice(5)
     process.limit(MEMORY_BYTES, 2 * limits.UNPACKED_BYTES)
     if not process.obstacle():
         process.isolate([Path(file)], [Path.cwd()])

@@ -16,6 +16,7 @@ from app.services import Services
 from app.storage.database import Database
 from app.storage.queries import repeated
 from app.storage.tables import CheckRow
+from app.studies.reports import Reading
 from benchmarks.cluster import Cluster
 from flatness.inputs.datasets import stored
 from flatness.revision import engine_revision
@@ -110,7 +111,8 @@ def test_an_unfinished_study_keeps_the_results_whose_dataset_is_gone(release, tm
         database.execute("UPDATE jobs SET dataset_sha256 = 'replaced' WHERE status = 'succeeded'")
     study = next(path for path in json.loads(listed.read_text()) if "studies" in path).rpartition("/")[2]
     with closing(Services(ServerSettings(data_dir=folder))) as services:
-        assert any(each.test for each in services.studies.result("default", study).checkpoints)
+        result = Reading.of("default", services.studies.standing("default", study))(services.database)
+        assert any(each.test for each in result.checkpoints)
 
 
 def test_an_option_that_a_release_adds_does_not_change_an_idempotency_key():

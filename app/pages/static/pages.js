@@ -2,6 +2,7 @@
 
 const REFRESH_MILLISECONDS = 1500;
 const UNREACHABLE = "The server does not answer.";
+const ROOT = document.documentElement.dataset.root;
 const notice = document.querySelector("#notice");
 
 function tell(message) {
@@ -33,7 +34,7 @@ function onSubmit(selector, send) {
     [button.disabled, bar.hidden] = [true, false];
     tell("");
     try {
-      location.assign(await send(Object.fromEntries(filled), bar));
+      location.assign(ROOT + await send(Object.fromEntries(filled), bar));
     } catch (error) {
       tell(error.message);
       notice.scrollIntoView();
@@ -43,18 +44,18 @@ function onSubmit(selector, send) {
 }
 
 onSubmit("#new-job", async ({ file, kind = "", ...request }, bar) => {
-  if (file) request.checkpoint = (await post(`/v1/checkpoints?name=${encodeURIComponent(file.name)}`, file, bar)).id;
+  if (file) request.checkpoint = (await post(`${ROOT}/v1/checkpoints?name=${encodeURIComponent(file.name)}`, file, bar)).id;
   if (!request.checkpoint) throw new Error("Choose a checkpoint.");
   [request.dataset, request.split] = request.dataset.split("/");
   const [option, value] = kind.split(":");
   if (option) request[option] = value;
   if (request.direction) delete request.preset;
-  const job = await post(request.direction ? "/v1/landscapes" : "/v1/jobs", JSON.stringify(request));
+  const job = await post(`${ROOT}/v1/${request.direction ? "landscapes" : "jobs"}`, JSON.stringify(request));
   return `/jobs/${job.id}`;
 });
 
 onSubmit("#new-dataset", async ({ file, ...query }, bar) => {
-  await post(`/v1/datasets?${new URLSearchParams(query)}`, file, bar);
+  await post(`${ROOT}/v1/datasets?${new URLSearchParams(query)}`, file, bar);
   return "/datasets";
 });
 

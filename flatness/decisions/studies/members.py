@@ -79,11 +79,17 @@ def no_data() -> FlatnessError:
 
 def total_failure(errors: Iterable[tuple[str, ProblemDetails | None]]) -> FlatnessError | None:
     """If every one of the models failed: the first one's error."""
-    failures = [FlatnessError.from_problem(error).about(name) if error else None for name, error in errors]
-    if not (failures and all(failures) and (first := failures[0])):
+    listed = [*errors]
+    name, first = listed[0] if listed else ("", None)
+    if first is None or not all(error for _, error in listed):
         return None
-    others = f" Each of the {len(failures)} failed." * (len(failures) > 1)
-    return FlatnessError(first.code, first.detail + others, first.status)
+    return each_failed(name, FlatnessError.from_problem(first), len(listed))
+
+
+def each_failed(name: str, first: FlatnessError, count: int) -> FlatnessError:
+    return FlatnessError(
+        first.code, first.about(name).detail + f" Each of the {count} failed." * (count > 1), first.status
+    )
 
 
 def _read_result(path: Path) -> Result:

@@ -11,7 +11,16 @@ def upgrade() -> None:
     op.add_column("baselines", sa.Column("runs", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("baselines", sa.Column("epsilon", sa.JSON(), nullable=True))
     op.add_column("baselines", sa.Column("norm", sa.String(), nullable=False, server_default="linf"))
-    op.add_column("studies", sa.Column("given", sa.JSON(), nullable=False, server_default="[]"))
+    op.create_table(
+        "study_given",
+        sa.Column("id", sa.String(), primary_key=True),
+        sa.Column("created", sa.DateTime(), nullable=False),
+        sa.Column("study", sa.String(), sa.ForeignKey("studies.id"), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("is_a_result", sa.Boolean(), nullable=False),
+        sa.Column("entry", sa.JSON(), nullable=False),
+        sa.UniqueConstraint("study", "name"),
+    )
     op.add_column("checks", sa.Column("baseline_runs", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("checks", sa.Column("baseline_labels", sa.JSON(), nullable=False, server_default="{}"))
     op.alter_column("checks", "settings", new_column_name="step")

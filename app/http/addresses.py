@@ -1,0 +1,22 @@
+"""A proxy may serve everything under a path prefix, which it names in X-Forwarded-Prefix."""
+
+import re
+
+from starlette.requests import Request
+
+
+def mount_under_prefix(request: Request) -> None:
+    prefix, scope = request.headers.get("x-forwarded-prefix", "").rstrip("/"), request.scope
+    if re.fullmatch(r"(/[A-Za-z0-9_~-][A-Za-z0-9_.~-]*)+", prefix):
+        scope["root_path"], scope["path"] = prefix, prefix + scope["path"]
+
+
+def prefix_of(request: Request) -> str:
+    prefix: str = request.scope.get("root_path", "")
+    return prefix
+
+
+def path_of(request: Request) -> str:
+    """Without the prefix."""
+    path: str = request.scope["path"]
+    return path.removeprefix(prefix_of(request))
