@@ -28,7 +28,11 @@ class Services:
         self.files = Files(settings.data_dir, settings.disk_reserve_bytes)
         self.files.prepare()
         self.database = Database(settings.database_url)
-        pair(self.database, self.files)
+        try:
+            pair(self.database, self.files)
+        except BaseException:
+            self.database.close()
+            raise
         self.workshop = Workshop(self.database, settings.database_url)
         self.wakeups, self.endings = Wakeups(settings.broker_url), Endings()
         queue = Queue(settings, self.wakeups, self.endings, self.files)

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,6 +57,19 @@ class Part:
         with suppress(psutil.Error):
             return list(psutil.Process(self.process.pid).children(recursive=True))
         return []
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        processes = [psutil.Process(self.process.pid), *self.descendants()]
+        for process in processes:
+            with suppress(psutil.Error):
+                process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.resume()
 
     def kill(self, *, with_descendants: bool = False) -> None:
         others = self.descendants() if with_descendants else []
@@ -114,8 +127,10 @@ class Cluster:
 
         eventually(answers)
 
-    def add_worker(self, name: str = "worker", threads: int | None = None, **settings: object) -> Part:
-        command = [sys.executable, "-m", "flatness", "worker", "--server", self.url, "--broker", self.broker]
+    def add_worker(
+        self, name: str = "worker", threads: int | None = None, server: str = "", **settings: object
+    ) -> Part:
+        command = [sys.executable, "-m", "flatness", "worker", "--server", server or self.url, "--broker", self.broker]
         cores = {"OMP_NUM_THREADS": str(threads)} if threads else {}
         return self.start(name, command, env=self.environment(**settings) | cores)
 

@@ -3,22 +3,28 @@
 import argparse
 import os
 import random
+import shutil
 import statistics
 import time
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
 from sqlalchemy import insert, select
 
+import flatness
 from app.storage.database import Database
-from app.storage.tables import JobRow, new_id
+from app.storage.tables import JobRow
 from benchmarks.cases import TEST_DATA, heading, row, timed
 from benchmarks.cluster import TOKEN, Cluster, eventually
 from examples.network import export
-from flatness.schema.service import JobRequest
+from flatness.client.client import Client
+from flatness.schema.service import CheckRequest, JobRequest, StudyEntry, StudyRequest
 from worker.lease import RENEW_SECONDS
 
 
@@ -131,6 +137,89 @@ def crowd(cluster: Cluster) -> None:
     row([len(list(cluster.client.jobs.list(status="succeeded"))) - 1, f"{busy:.1%}"])
 
 
+def large_study(cluster: Cluster, client: Client, report: dict[str, Any], measured: int) -> tuple[str, float]:
+    """Of 1000 checkpoints in ten runs, of which so many are `measured`, and the longest that a submission took."""
+    small, entries = export(30, cluster.folder), []
+    for number in range(1000):
+        with zipfile.ZipFile(shutil.copy(small, cluster.folder / "copy.pt"), "a") as archive:
+            archive.comment = b"%d" % number
+        name = f"method-{'ab'[number % 2]}/seed{number % 10}/epoch-{number // 10}"
+        entries.append(StudyEntry(checkpoint=client.checkpoints.upload(cluster.folder / "copy.pt").id, name=name))
+    for split in ("test", "train"):
+        client.datasets.upload("fashion-mnist", TEST_DATA, split=split)
+    data = {"dataset": "fashion-mnist", "train_dataset": "fashion-mnist", "examples": 256}
+    study, seconds = timed(
+        client.studies.submit, StudyRequest.parse(data | {"checkpoints": entries[:300], "open": True})
+    )
+    for entry in entries[300:]:
+        client.studies.enter(study.id, entry)
+    client.studies.close(study.id)
+    info = {"name": "simulated", "device": "cpu", "confined": True, "engine": report["provenance"]["engine"]}
+    for _ in range(2 * measured):
+        claim = cluster.http.post("/v1/workers/claim", json=info).json()
+        loss = report["robust_loss"] | {"value": random.uniform(1.2, 1.3)}
+        found = report | {"settings": claim["task"]["settings"], "robust_loss": loss}
+        cluster.http.post(f"/v1/workers/jobs/{claim['job']}/outcome", json={"attempt": 1, "measurement": found})
+    return study.id, seconds
+
+
+def a_report(cluster: Cluster) -> dict[str, Any]:
+    found = flatness.measure(export(100, cluster.folder), TEST_DATA, examples=256, epsilon=0.1, device="cpu")
+    return found.model_dump(mode="json")
+
+
+def flood(cluster: Cluster) -> None:
+    """One project runs a study of 1000 checkpoints, and asks for 45 plots and 60 uploads at once. Another checks."""
+    cluster.serve(workers=0)
+    token, models = (
+        cluster.client.tokens.create("noisy", "user", "noisy").token,
+        [export(e, cluster.folder) for e in (30, 100)],
+    )
+    study, submitting = large_study(cluster, noisy := Client(cluster.url, token), a_report(cluster), 500)
+    cluster.client.datasets.upload("fashion-mnist", TEST_DATA)
+    candidate, baseline = (cluster.client.checkpoints.upload(model).id for model in models)
+    cluster.add_worker(threads=1)
+    eventually(lambda: any(noisy.jobs.list(status="running")))
+    plot = partial(Client(cluster.url, token).connection.request, "GET", f"/v1/studies/{study}/plot.png")
+    request = CheckRequest.parse(
+        {"checkpoint": candidate, "baseline": baseline, "dataset": "fashion-mnist", "examples": 256}
+    )
+    with ThreadPoolExecutor(110) as pool, connection(cluster) as http:
+        started = time.monotonic()
+        work: list[Future[Any]] = [pool.submit(plot) for _ in range(45)]
+        work += [pool.submit(noisy.datasets.upload, f"copy-{number}", TEST_DATA) for number in range(60)]
+        check, seconds = cluster.client.checks.submit(request), []
+        while not all(each.done() for each in work):
+            for path in (f"/v1/checks/{check.id}", f"/v1/jobs/{check.candidate_job}", "/readyz"):
+                seconds.append(timed(lambda path: http.get(path).raise_for_status(), path)[1])
+            noisy.studies.get(study, result=False)
+            time.sleep(0.1)
+        lasted = time.monotonic() - started
+        [each.result() for each in work]
+    first = cluster.client.jobs.wait(check.candidate_job).started or check.created
+    jobs = [job for status in ("running", "succeeded") for job in islice(noisy.jobs.list(status=status), 100)]
+    cuts = statistics.quantiles(seconds, n=100)
+    heading(
+        "Flood, s",
+        "Median, ms",
+        "99th percentile, ms",
+        "Jobs started before the check",
+        "Most attempts",
+        "300 submitted, s",
+    )
+    before = sum(bool(job.started and check.created < job.started < first) for job in jobs)
+    row(
+        [
+            f"{lasted:.0f}",
+            f"{cuts[49] * 1e3:.0f}",
+            f"{cuts[98] * 1e3:.0f}",
+            before,
+            max(job.attempt for job in jobs),
+            f"{submitting:.2f}",
+        ]
+    )
+
+
 def pages(cluster: Cluster) -> None:
     """Every page and listing, with 10,000 stored jobs."""
     client, models = cluster.serve().client, [export(epoch, cluster.folder) for epoch in (30, 100)]
@@ -140,7 +229,10 @@ def pages(cluster: Cluster) -> None:
     client.study(models, "fashion-mnist", examples=256)
     with Database(cluster.database or f"sqlite:///{cluster.data_dir}/flatness.sqlite").write() as session:
         stored = dict(session.execute(select(JobRow.__table__).filter_by(id=job)).mappings().one())
-        session.execute(insert(JobRow), [stored | {"id": new_id(), "fingerprint": None} for _ in range(10_000)])
+        session.execute(
+            insert(JobRow),
+            [stored | {"id": f"{job[:14]}{number:010x}", "fingerprint": None} for number in range(10_000)],
+        )
     cluster.http.post("/sign-in", data={"token": TOKEN})
     check, study = next(client.checks.list()).id, next(client.studies.list()).id
     both = ["jobs", "jobs?status=failed", f"jobs/{job}", "checks", f"checks/{check}", "baselines", "baselines/main"]
@@ -159,7 +251,7 @@ def pages(cluster: Cluster) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (polling, scaling, crowd, pages)}
+    parts = {part.__name__: part for part in (polling, scaling, crowd, flood, pages)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--postgres", action="store_true", help="with PostgreSQL and Redis, not the embedded parts")

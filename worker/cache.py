@@ -4,15 +4,15 @@ Each server and token has a folder of its own there. A file's name is its key, w
 server knows it by, and then the hash of its content.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+
+from flatness.service.folders import owned_folder, remove_ownerless
 
 ABANDONED_SECONDS = 3600
 HASH_LENGTH = 64
@@ -26,21 +26,10 @@ class Cache:
         for part in (folder, self._files, self._slots):
             part.mkdir(parents=True, exist_ok=True, mode=0o700)
 
-    @contextmanager
-    def slot_folder(self) -> Iterator[Path]:
-        """A folder for one worker, locked while it lives. Those of workers that were killed are removed."""
-        with _locked(self._slots, fcntl.LOCK_EX):
-            for folder in self._slots.iterdir():
-                with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    shutil.rmtree(folder)
-            mine = Path(tempfile.mkdtemp(dir=self._slots)).absolute()
-            lock = os.open(mine, os.O_RDONLY)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield mine
-        finally:
-            shutil.rmtree(mine, ignore_errors=True)
-            os.close(lock)
+    def slot_folder(self) -> AbstractContextManager[Path]:
+        """A folder for one worker. Those of workers that were killed are removed."""
+        remove_ownerless(self._slots)
+        return owned_folder(self._slots)
 
     def place(self, key: str, target: Path, download: Callable[[Path], str]) -> None:
         """Make `target` the file of that `key`. It is a hard link, so evicting the file does not take it from a job.
@@ -86,13 +75,3 @@ def content_hash(path: Path) -> str:
     """A failure is an `OSError`, as it is the worker's and not the user's."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

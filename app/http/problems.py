@@ -47,7 +47,11 @@ def handle_errors(api: FastAPI, error_page: Callable[[Request, FlatnessError], R
 
 
 def problem_response(error: FlatnessError) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "30"}, 503: {"Retry-After": "1"}}
+    headers = {
+        401: {"WWW-Authenticate": "Bearer"},
+        429: {"Retry-After": "2" if error.code == "busy" else "30"},
+        503: {"Retry-After": "1"},
+    }
     return JSONResponse(error.problem.model_dump(), error.status, headers.get(error.status), MEDIA_TYPE)
 
 

@@ -17,6 +17,7 @@ from sqlalchemy.orm import Session
 
 from app.storage.tables import give_ids
 from flatness.errors import FlatnessError
+from flatness.service.urls import with_quoted_password
 
 WRITERS_LOCK = 0x666C6174
 TURN_SECONDS = 20  # that a writer waits for its turn
@@ -33,7 +34,7 @@ event.listen(_Writing, "before_flush", give_ids)
 class Database:
     def __init__(self, url: str) -> None:
         try:
-            address = make_url(url)
+            address = make_url(with_quoted_password(url))
         except (ArgumentError, ValueError):
             address = make_url("unknown://")
         self._is_sqlite = address.drivername == "sqlite"

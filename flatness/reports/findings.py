@@ -65,6 +65,8 @@ def verdict_sentence(comparison: Comparison) -> str:
 
 def explanations(comparison: Comparison) -> Iterator[str]:
     """What a reader needs, besides the verdict, to act on it."""
+    if comparison.doubt:
+        yield f"Unlike the baseline, the candidate fails a probe. {comparison.doubt}"
     if comparison.candidate.saturated:
         yield "The model is saturated: the attack breaks nearly every example, so only its errors mean anything."
     if scale := comparison.temperature:

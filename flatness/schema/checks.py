@@ -116,6 +116,7 @@ class Comparison(Sides):
     ended_early: bool = Field(
         False, description="A regression was plain on a small part of the sample, so flatness was not measured."
     )
+    doubt: str | None = Field(None, description="What a probe found wrong with the candidate's accuracy.")
     temperature: Temperature | None = Field(None, description="Only where the logits' scale was looked into.")
     policy: Policy
     candidate: Result

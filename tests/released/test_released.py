@@ -5,17 +5,19 @@ import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
+from hashlib import sha256
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
 import flatness
-from app.operations.backup import back_up, restore
+from app.operations.backup import _copy, _database_in, back_up, restore
 from app.services import Services
 from app.storage.database import Database
+from app.storage.files import Files
 from app.storage.queries import repeated
-from app.storage.tables import CheckRow
+from app.storage.tables import CheckRow, TokenRow
 from app.studies.reports import Reading
 from benchmarks.cluster import Cluster
 from flatness.inputs.datasets import stored
@@ -23,6 +25,7 @@ from flatness.revision import engine_revision
 from flatness.schema.service import CheckRequest
 from flatness.service.settings import ServerSettings
 from tests.material import SHARED, refused
+from tests.service.conftest import cluster_of
 
 OWN = [pytest.param(path, id=path.name) for path in sorted(Path(__file__).parent.glob("*.tar.gz"))]
 REAL = pytest.param(SHARED / "released" / "f875df7.tar.gz", id="shared", marks=pytest.mark.shared)
@@ -132,3 +135,24 @@ def test_a_local_baseline_serves_a_check(release, monkeypatch):
     options = {"examples": 8, "epsilon": 0.01, "measures": "robust_loss"}
     found = flatness.check(model, (split.read().images, split.labels), baseline="main", **options)
     assert (found.verdict, found.baseline.provenance.model_sha256) == ("passed", model.name)
+
+
+@pytest.mark.parametrize("release", OWN, indirect=True)
+def test_a_releases_postgresql_database_migrates_with_its_tokens(release):
+    folder = release / "server"
+    with cluster_of("networked") as cluster:
+        (files := Files(cluster.data_dir)).prepare()
+        with closing(_database_in(folder)) as old, closing(Database(cluster.database)) as new:
+            _copy(old, Files(folder), new, files)
+            with new.write() as session:
+                token = {"name": "old", "role": "read_only", "project": "default", "sha256": sha256(b"old").hexdigest()}
+                session.add(TokenRow(**token))
+            assert new.revision() == "0001"
+        with refused("folder_mismatch"):
+            Services(ServerSettings(data_dir=cluster.data_dir))
+        http = cluster.serve(workers=0).http
+        for path, old in answers_of(release).items():
+            if path != "/v1/tokens":
+                assert without_additions(http.get(path, headers={"Authorization": "Bearer old"}).json(), old) == old, (
+                    path
+                )

@@ -2,16 +2,19 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.cluster import Cluster, postgres_programs
+from benchmarks.cluster import Cluster, Part, eventually, free_port, postgres_programs
 from flatness.client.client import Client
 from flatness.schema.service import JobRequest
-from tests.material import TEST_DATA
+from tests.material import ROOT, TEST_DATA
 
 _numbers = itertools.count()
 
@@ -67,3 +70,54 @@ def server(request):
         workers=0
     ) as cluster:
         yield stocked(cluster)
+
+
+@pytest.fixture(scope="session")
+def nginx(tmp_path_factory):
+    """Puts the manual's proxy before a cluster. In `more` directives, PASS hands a request on."""
+    program = shutil.which("nginx") or shutil.which("/usr/sbin/nginx")
+    require("nginx", program)
+    manual = re.search("```nginx\n(.*?)```", (ROOT / "docs" / "operations.md").read_text(), re.DOTALL)[1]
+
+    @contextmanager
+    def before(cluster, more="", *, tls=True):
+        folder, port = tmp_path_factory.mktemp("nginx"), free_port()
+        key = (
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+        )
+        subprocess.run(
+            ["openssl", *key.split(), "-addext", "subjectAltName=IP:127.0.0.1"],
+            cwd=folder,
+            capture_output=True,
+            check=True,
+        )
+        block = manual.replace("443 ssl", f"127.0.0.1:{port}{' ssl' * tls}").replace("/etc/ssl/flatness", str(folder))
+        block = block.replace("http://127.0.0.1:8000", cluster.url)
+        # From another address than the server's, as on another machine.
+        block = block.replace("proxy_pass", "proxy_bind 127.0.0.2; proxy_pass")
+        if more:
+            passing = f"rewrite ^/flatness(.*) $1 break; proxy_pass {cluster.url};"
+            block = re.sub("client_max_body_size.*", more.replace("PASS", passing), block)
+        temporary = "".join(
+            f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        )
+        (folder / "nginx.conf").write_text(
+            f"daemon off; master_process off; pid {folder}/pid; error_log stderr; events {{}} "
+            f"http {{ access_log off; {temporary} limit_req_zone $server_port zone=rare:1m rate=40r/m; {block} }}"
+        )
+        part = Part([program, "-e", "stderr", "-c", folder / "nginx.conf"], folder / "log")
+        try:
+            eventually(lambda: (folder / "pid").exists() or part.process.poll() is not None)
+            assert part.process.poll() is None, part.log.read_text()
+            url = f"http{'s' * tls}://127.0.0.1:{port}/flatness"
+            yield SimpleNamespace(url=url, certificate=folder / "cert.pem", log=part.log)
+        finally:
+            part.kill()
+
+    return before
+
+
+@pytest.fixture(scope="session")
+def proxy(service, nginx):
+    with nginx(service) as proxy:
+        yield proxy

@@ -82,7 +82,25 @@ def test_a_cookie_is_not_the_token_and_changes_nothing_for_another_site(server):
         assert browser.get("/v1/jobs").status_code == 200
         assert browser.post("/v1/jobs/x/cancel").status_code == 401
         assert browser.post("/v1/jobs/x/cancel", headers={"X-Flatness-Page": "1"}).status_code == 404
-        forged = "admin." + browser.cookies["flatness_session"].partition(".")[2]
-        assert httpx.get(f"{server.url}/v1/jobs", headers={"Cookie": f"flatness_session={forged}"}).status_code == 401
+        copied = {"Cookie": f"flatness_session={browser.cookies['flatness_session']}"}
+        browser.post("/sign-out")
+        assert browser.get("/v1/jobs", headers=copied).status_code == 401
+        assert browser.post("/sign-in", data={"token": token}, follow_redirects=True).url.path == "/"
         server.client.tokens.delete(next(server.client.tokens.list()).id)
         assert browser.get("/v1/jobs").status_code == 401
+
+
+def test_metrics_and_workers_are_a_projects_own(server, late):
+    mine, theirs = member(server), member(server)
+    theirs.datasets.upload("fashion-mnist", TEST_DATA)
+    submit(theirs, late)
+    for client, device in ((mine, "cpu"), (theirs, "cuda:0")):
+        beat = {"name": "same", "device": device, "confined": True}
+        server.http.post("/v1/workers/heartbeat", json=beat, headers=member(server, "worker", client.project).headers)
+    assert [[worker.device for worker in client.workers()] for client in (mine, theirs)] == [["cpu"], ["cuda:0"]]
+    own, other, whole = (
+        server.http.get("/metrics", headers=client.headers).text
+        for client in (mine, theirs, member(server, "read_only", "*"))
+    )
+    assert ('{status="queued"} 0' in own, '{status="queued"} 1' in other) == (True, True)
+    assert [word in text for text in (own, whole) for word in ("cuda", "request_seconds")] == [False, False, True, True]

@@ -132,7 +132,8 @@ def test_a_saturated_baseline_is_refused_with_an_epsilon_that_works_and_a_baseli
 
 def test_a_candidate_that_only_guesses_regresses_and_such_a_baseline_is_an_error(gate, data, runs, saved):
     model, dead = saved(runs[0], "main.pt"), saved(runs[0], "dead.pt", 0)
-    assert gate[0].check(dead, data, baseline=model, **LOSSES).verdict == "regressed"
+    found = gate[0].check(dead, data, baseline=model, **LOSSES)
+    assert (found.verdict, "no better than guessing" in checks.markdown(found, {})) == ("regressed", True)
     with refused("chance_accuracy", "run dead.pt"):
         gate[0].check(model, data, baseline=[model, dead], **LOSSES)
 

@@ -4,14 +4,25 @@ import json
 import shutil
 import time
 import zipfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
+import numpy as np
 import pytest
+from sqlalchemy import delete
+from sqlalchemy.exc import DBAPIError
 
 import flatness
+from app.operations.backup import back_up
+from app.services import Services
+from app.storage.database import Database
+from app.storage.tables import WorkerRow
 from benchmarks.cluster import Cluster, eventually
 from flatness.revision import engine_revision
 from flatness.schema.service import CheckRequest, StudyRequest
+from flatness.service.settings import ServerSettings
 from tests.material import TEST_DATA, refused
 from tests.service.conftest import member, submit
 
@@ -44,6 +55,19 @@ def report(server, job, what="outcome", headers=None, provenance=(), **fields):
         fields["measurement"] = found | {"settings": job["task"]["settings"], "provenance": made}
     path = f"/v1/workers/jobs/{job['job']}/{what}"
     return server.http.post(path, json={"attempt": job["attempt"], **fields}, headers=headers).status_code
+
+
+def variant(model, folder, name):
+    """The same model, with another hash."""
+    with zipfile.ZipFile(path := shutil.copy(model, folder / "model.pt"), "a") as archive:
+        archive.comment = str(name).encode()
+    return path
+
+
+def forget_workers(server):
+    url = ServerSettings(data_dir=server.data_dir, database=server.database).database_url
+    with closing(Database(url)) as database, database.write() as session:
+        session.execute(delete(WorkerRow))
 
 
 def in_project(server):
@@ -217,8 +241,7 @@ def test_a_stored_baseline_serves_on_its_own_kind_of_device_until_no_such_worker
     check, wanted = submit_check(client, late, early), submit(client, late, measures="robust_loss").id
     assert client.checks.get(check).baseline_job == stored
     assert claim(server, "gpu", device="cuda:0") is None
-    for worker in server.client.workers():  # each comes back with a GPU
-        claim(server, worker.name, device="cuda:0")
+    forget_workers(server)
     for _ in range(2):
         job = eventually(lambda: claim(server, "gpu", device="cuda:0"))
         report(server, job, measurement=measurement, provenance=ON_GPU)
@@ -271,9 +294,7 @@ def test_a_study_ends_with_held_out_examples_for_its_contenders(
     client, states = in_project(server), []
     study = client.studies.submit(StudyRequest(dataset="fashion-mnist", examples=16, open=True)).id
     for name, losses in {"lowest": (1, 2, 1, 2), "far": (5, 6, 5, 6), "close": (2, 1, 2, 2)}.items():
-        with zipfile.ZipFile(shutil.copy(late, tmp_path / "model.pt"), "a") as archive:
-            archive.comment = name.encode()
-        client.studies.add(study, tmp_path / "model.pt", name)
+        client.studies.add(study, variant(late, tmp_path, name), name)
         finish(*losses)
     assert (claim(server), states[-1].result.best, states[-1].result.best_chosen_on) == (None, "lowest", "test")
     if ending == "deleted":
@@ -311,9 +332,109 @@ def test_too_much_work_is_refused(server, late):
     assert submit(client, late, seed=6).status == "queued"
 
 
+def test_a_study_that_fills_the_queue_keeps_no_check_out(server, tmp_path, early, late):
+    client = in_project(server)
+    entries = [
+        {"checkpoint": client.checkpoints.upload(variant(late, tmp_path, n)).id, "name": str(n)} for n in range(8)
+    ]
+    study = client.studies.submit(StudyRequest.parse({"dataset": "fashion-mnist", "checkpoints": entries}))
+    check = client.checks.get(submit_check(client, late, early))
+    job = claim(server)
+    assert (study.checkpoints, job["job"]) == (8, check.candidate_job)
+    assert client.studies.get(study.id, result=False).result is None
+    client.studies.cancel(study.id)
+    assert Counter(job.status for job in client.jobs.list()) == {"cancelled": 8, "running": 1, "queued": 1}
+    report(server, job, error=CRASH)
+
+
+def test_cancelling_ones_own_job_spares_the_check_and_the_study_that_share_it(server, late, measurement):
+    client, options = in_project(server), {"measures": "robust_loss", "examples": 16}
+    job, check = submit(client, late, **options), submit_check(client, late, late)
+    study = client.studies.submit(StudyRequest(dataset="fashion-mnist", open=True, **options)).id
+    client.studies.add(study, late)
+    assert client.jobs.cancel(job.id).status == "cancelled"
+    report(server, held := claim(server), measurement=measurement)
+    assert (client.checks.get(check).verdict, client.checks.get(check).candidate_job) == ("passed", held["job"])
+    assert client.studies.close(study).status == "succeeded"
+
+
+def test_adding_a_lost_entry_again_measures_it(server, late, measurement):
+    client = in_project(server)
+    study = client.studies.submit(StudyRequest(dataset="fashion-mnist", examples=16, open=True)).id
+    client.studies.add(study, late)
+    client.jobs.cancel(next(client.jobs.list()).id)
+    assert client.studies.get(study).result.checkpoints[0].error.code == "cancelled"
+    assert client.studies.add(study, late).checkpoints == 1
+    report(server, claim(server), measurement=measurement)
+    assert client.studies.get(study).result.checkpoints[0].test
+
+
+def test_a_job_says_why_it_waits_and_an_admins_later_upload_frees_it(server, tmp_path, late):
+    user, model = in_project(server), variant(late, tmp_path, "unconfined")
+    admin, worker = member(server, "admin", user.project), member(server, "worker", user.project).headers
+    forget_workers(server)
+    job = submit(user, model).id
+    assert claim(server, "bare", worker, confined=False) is None
+    assert "an admin must upload" in user.jobs.get(job).waiting
+    assert "GPU" in submit(user, model, device="gpu").waiting
+    admin.checkpoints.upload(model)
+    assert user.jobs.get(job).waiting is None
+    assert claim(server, "bare", worker, confined=False)["job"] == job
+    user.jobs.cancel(job)
+
+
+def test_a_missing_or_damaged_file_takes_no_work_and_uploading_it_again_repairs_it(server, tmp_path, late):
+    client, model = member(server), variant(late, tmp_path, "lost")
+    np.savez(
+        data := tmp_path / "data.npz",
+        x=np.linspace(0, 1, 64, dtype=np.float32).reshape(16, 1, 2, 2),
+        y=np.arange(16) % 10,
+    )
+    upload = partial(client.datasets.upload, "fashion-mnist", data)
+    dataset, checkpoint = (
+        server.data_dir / "files" / name for name in (upload().sha256, client.checkpoints.upload(model).id)
+    )
+    dataset.unlink()
+    checkpoint.unlink()
+    with refused("file_missing", "The dataset"):
+        submit(client, model)
+    assert (checkpoint.exists(), upload().needs_upload) == (True, False)
+    submit(client, model)
+    for file in (dataset, checkpoint):
+        file.write_bytes(file.read_bytes()[:-1] + b"!")
+    job = claim(server)
+    assert server.http.get(f"/v1/workers/jobs/{job['job']}/examples?attempt=1").json()["code"] == "file_missing"
+    report(server, job, error=CRASH | {"code": "file_missing"})
+    assert client.checkpoints.get(checkpoint.name).needs_upload
+    assert client.datasets.get("fashion-mnist").needs_upload
+    client.checkpoints.delete(checkpoint.name)
+    assert server.http.post("/v1/workers/files", json=[checkpoint.name, dataset.name]).json() == [checkpoint.name]
+
+
 def test_two_servers_share_one_queue(server, late, measurement):
     with Cluster(database=server.database) as second:
         second.data_dir, second.broker = server.data_dir, server.broker
         job = submit(second.serve(workers=0).client, late, seed=8).id
         report(server, claim(server), measurement=measurement)
         assert second.client.jobs.wait(job).status == "succeeded"
+
+
+@pytest.mark.parametrize("server", ["networked"], indirect=True)
+def test_a_frozen_writer_or_database_shows_in_readiness_and_the_writer_loses_its_turn(server):
+    with closing(Database(server.database)) as database, pytest.raises(DBAPIError), database.write():  # noqa: PT012
+        assert server.http.get("/readyz").json()["code"] == "database_unavailable"
+        assert member(server).project  # a write, which waits until the silent one has lost its turn
+    with server.parts["postgres"].frozen():
+        assert server.http.get("/readyz", timeout=10).status_code == 503
+    assert server.http.get("/readyz").is_success
+
+
+@pytest.mark.parametrize("server", ["networked"], indirect=True)
+def test_a_folder_is_neither_served_nor_backed_up_without_its_database(server, tmp_path):
+    slip, files = ServerSettings(data_dir=server.data_dir), sorted(server.data_dir.glob("files/*"))
+    for attempt in (lambda: Services(slip), lambda: back_up(slip, tmp_path / "backup")):
+        with refused("folder_mismatch", "--database"):
+            attempt()
+    with refused("folder_mismatch", "--data-dir"):
+        Services(ServerSettings(data_dir=tmp_path / "other", database=server.database))
+    assert (sorted(server.data_dir.glob("files/*")), (tmp_path / "backup").exists()) == (files, False)

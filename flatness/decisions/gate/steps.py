@@ -22,7 +22,7 @@ from flatness.schema.results import Measurement
 from flatness.schema.settings import TEMPERATURES, ResolvedSettings
 
 CANDIDATE = 0  # among the sides. The baseline's runs follow.
-POOR_ACCURACY = ("chance_accuracy", "missing_normalization", "wrong_normalization", "channel_order")
+POOR_ACCURACY = ("chance_accuracy", "missing_normalization", "wrong_normalization", "channel_order", "label_order")
 NOTABLE_RATIO = 1.01  # of two models' logits
 SAME_PREDICTIONS = 0.98  # of the examples, which two models get right or wrong alike
 
@@ -32,7 +32,7 @@ class Step(Request):
     look: int
     ratio: float | None = None  # if the candidate is also measured with its logits divided by this
     settled: list[Finding] = []
-    guesses: bool = False  # the candidate is measured although it does hardly better than chance
+    doubt: str | None = None  # why a probe refused the candidate, which is measured all the same
 
 
 class Order(NamedTuple):
@@ -66,17 +66,17 @@ class Gate:
         if step.settings.auto_epsilon:  # on the baseline, so that no candidate can choose an easier one
             return [Order(side, pilot_of(step.settings)) for side in runs]
         settings = self._look(step).settings
-        own = settings.changed(allow_chance=True) if step.guesses else settings
+        own = settings.changed(allow_chance=True) if step.doubt else settings
         tempered = [Order(CANDIDATE, own.changed(temperature=own.temperature * step.ratio))] if step.ratio else []
         return [Order(CANDIDATE, own), *(Order(side, settings) for side in runs), *tempered]
 
     def despite(self, step: Step, side: int, error: FlatnessError) -> Step:
-        """The step to take after an order has failed, if any. To guess where the baseline does not is to regress."""
+        """The step after a failed order, if any. To fail on inputs that suit the baseline is to regress."""
         if side != CANDIDATE:
             raise error.about(self._called(side))
-        if error.code not in POOR_ACCURACY or not self.runs or step.guesses:
+        if error.code not in POOR_ACCURACY or not self.runs or step.doubt:
             raise error
-        return step.changed(guesses=True)
+        return step.changed(doubt=error.detail)
 
     def after(self, step: Step, found: Sequence[Measurement]) -> Step | Comparison:
         """`found` is what `orders` gave, in that order."""
@@ -105,7 +105,7 @@ class Gate:
         has_flatness = any(each.figure in figures_of("flatness") for each in comparison.findings)
         if candidate.saturated and has_flatness and comparison.verdict != "regressed":
             raise saturated("The model", candidate)
-        return comparison
+        return comparison.model_copy(update={"doubt": step.doubt})
 
     def _called(self, side: int) -> str:
         return f"The baseline's run {self.runs[side - 1]}" if self.runs[1:] else "The baseline"
