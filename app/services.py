@@ -29,7 +29,7 @@ class Services:
         self.files.prepare()
         self.database = Database(settings.database_url)
         try:
-            pair(self.database, self.files)
+            pair(self.database, self.files, adopts=settings.adopt)
         except BaseException:
             self.database.close()
             raise

@@ -37,7 +37,7 @@ class Checkpoints:
             session.execute(
                 unfinished.filter_by(project=row.project, checkpoint=row.sha256).values(by_admin=row.by_admin)
             )
-            self._files.keep(upload.path, upload.sha256)
+            self._files.keep(session, upload.path, upload.sha256)
         return self._shown(row)
 
     def get(self, caller: Caller, sha256: str) -> Checkpoint:

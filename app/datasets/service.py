@@ -62,7 +62,7 @@ class Datasets:
                     )
                 if row.sha256 != sha256:
                     row.sha256, row.contents, row.created = sha256, contents.model_dump(), now()
-                self._files.keep(decoded, sha256)
+                self._files.keep(session, decoded, sha256)
         if replace:
             self._files.sweep(self._database)
         return self._shown(row)

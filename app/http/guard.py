@@ -2,7 +2,9 @@
 
 import re
 from itertools import accumulate
+from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -72,10 +74,11 @@ class Guard:
     async def _identify(self, request: Request) -> Caller | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer":
-            return self._tokens.configured(token) or await urgently(self._tokens.caller, token)
+            looked_up: Any = urgently if path_of(request).startswith("/v1/workers/") else run_in_threadpool
+            return self._tokens.configured(token) or await looked_up(self._tokens.caller, token)
         # Another site can make a browser send the cookie, but not this header with it.
         if COOKIE in request.cookies and (request.method == "GET" or "x-flatness-page" in request.headers):
-            return await urgently(self._tokens.session_caller, request.cookies[COOKIE])
+            return await run_in_threadpool(self._tokens.session_caller, request.cookies[COOKIE])
         return None
 
 

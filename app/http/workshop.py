@@ -46,7 +46,9 @@ class Workshop:
         )
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        for process in multiprocessing.active_children():
+            process.terminate()
+        self._pool.shutdown(cancel_futures=True)
 
     def _recalled(self, key: bytes) -> bytes | None:
         with self._lock:

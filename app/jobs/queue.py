@@ -185,7 +185,7 @@ class Queue:
         if not self._files.has(order.checkpoint):
             raise file_missing(f"The checkpoint {order.checkpoint[:12]}")
         if not self._files.has(order.dataset_sha256):
-            raise file_missing(f"The dataset '{order.dataset}'")
+            raise file_missing(f"The dataset '{order.dataset}' (a built-in one is fetched again once it is deleted)")
 
     def _require_room(self, session: Session, project: str, purpose: Purpose, more: int) -> None:
         """Each purpose has room of its own, so that a large study keeps no check out."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from app.jobs.service import failure_of, measurement_of
+from app.jobs.service import failure_of, measurement_of, no_result
 from app.storage.database import Database
 from app.storage.queries import find
 from app.storage.tables import JobRow
@@ -13,9 +13,10 @@ FEW_EXAMPLES = 10_000
 
 
 def are_small(jobs: Iterable[Job]) -> bool:
-    """Or unfinished, so that what is made of them must not be cached."""
     listed = [*jobs]
-    return sum(job.settings.examples for job in listed) <= FEW_EXAMPLES or not all(job.is_finished for job in listed)
+    for job in (job for job in listed if not job.is_finished):
+        raise no_result(f"The job {job.id} is {job.status}")
+    return sum(job.settings.examples for job in listed) <= FEW_EXAMPLES
 
 
 def measurement_json(database: Database, project: str, identifier: str) -> bytes:

@@ -41,6 +41,9 @@ def back_up(settings: ServerSettings, folder: Path) -> str:
             with source.read() as session:
                 require_pair(session, files)
             contents, missing = _copy(source, files, target, draft)
+        for name in missing:  # so that a client sends it again
+            with suppress(OSError):
+                files.drop_if_damaged(name)
         if missing:
             (draft.data_dir / MISSING).write_text("\n".join(sorted(missing)))
         draft.data_dir.replace(folder)
@@ -64,11 +67,13 @@ def restore(settings: ServerSettings, folder: Path) -> str:
             shutil.copyfile(file, Path(scratch, file.name))
         with closing(_database_in(Path(scratch))) as source, closing(Database(settings.database_url)) as target:
             source.migrate()
-            if (files.data_dir / MARK).exists():
-                with target.read() as session:
+            with target.read() as session:
+                if any(session.scalar(select(func.count()).select_from(table)) for table in _tables_in(session)):
+                    raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
+                if (files.data_dir / MARK).exists():
                     require_pair(session, files)
             contents, _ = _copy(source, Files(folder), target, files, may_lack=lost_before)
-            pair(target, files)
+            pair(target, files, adopts=True)
     return contents
 
 
@@ -85,8 +90,6 @@ def _copy(
     target.migrate(revision)
     with source.read(snapshot=True) as reading, target.write(is_long=True) as writing:
         tables, counts = _tables_in(reading), dict.fromkeys(COUNTED, 0)
-        if any(writing.scalar(select(func.count()).select_from(table)) for table in tables):
-            raise FlatnessError("target_not_empty", "The database already holds data. Restore into a new one.")
         for table in tables:
             for rows in reading.execute(select(table).execution_options(yield_per=200)).mappings().partitions():
                 writing.execute(insert(table), [dict(row) for row in rows])

@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Select, select, true, union
+from sqlalchemy import Select, delete, select, true, union
 from sqlalchemy.orm import Session
 
 from app.storage.database import Database
-from app.storage.tables import CheckpointRow, CheckRow, DatasetRow, JobRow, Owned, PairingRow, StudyRow
+from app.storage.tables import CheckpointRow, CheckRow, DatasetRow, FileRow, JobRow, Owned, StudyRow
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256
 from flatness.schema.service import ALL_PROJECTS, UNFINISHED
@@ -65,8 +65,9 @@ class Files:
     def workspace(self) -> AbstractContextManager[Path]:
         return owned_folder(self._incoming)
 
-    def keep(self, file: Path, sha256: str) -> None:
+    def keep(self, session: Session, file: Path, sha256: str) -> None:
         """`file` is in a workspace, and has been `synced`."""
+        session.merge(FileRow(id=sha256))
         file.replace(self.path(sha256))
         synced(self._kept)
 
@@ -93,7 +94,7 @@ class Files:
         remove_ownerless(self._incoming)
         freed = 0
         with database.read() as session:
-            is_due = bool(self._unused(session))
+            is_due = bool(_unused(session))
         with suppress(BlockingIOError):
             freed = self._remove_unused(database) if is_due else 0
         if not self._ballast.exists() and self._free() > 4 * BALLAST_BYTES:
@@ -105,19 +106,22 @@ class Files:
             moved = []
             try:
                 with database.write() as session:
-                    for name in self._unused(session):
-                        moved.append(self.path(name).rename(bin_ / name))
+                    for name in _unused(session):
+                        session.execute(delete(FileRow).filter_by(id=name))
+                        with suppress(FileNotFoundError):
+                            moved.append(self.path(name).rename(bin_ / name))
             except BaseException:  # a server that was frozen has lost its turn, and another may need these by now
                 for file in moved:
                     file.replace(self.path(file.name))
                 raise
             return sum(file.stat().st_size for file in moved)
 
-    def _unused(self, session: Session) -> set[str]:
-        return self.names() - needed_files(session) - {*session.scalars(select(PairingRow.strays)).one()}
-
     def _free(self) -> int:
         return shutil.disk_usage(self._kept).free
+
+
+def _unused(session: Session) -> set[str]:
+    return {*session.scalars(select(FileRow.id))} - needed_files(session)
 
 
 def needed_files(session: Session, project: str = ALL_PROJECTS) -> set[str]:

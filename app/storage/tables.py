@@ -65,7 +65,11 @@ class PairingRow(Row):
 
     __tablename__ = "pairing"
 
-    strays: Mapped[list[str]] = mapped_column(JSON)  # files that were there before, unknown to this database
+
+class FileRow(Row):
+    """A file that this database has put into the data folder, under its hash. It removes no other."""
+
+    __tablename__ = "files"
 
 
 class SessionRow(Row):

@@ -22,11 +22,16 @@ def serve(
     workers: Annotated[int | None, Option(min=0, max=256, help="Default: one per GPU, or else one.")] = None,
     broker: Annotated[str | None, Option(metavar="URL", help="redis://HOST:PORT/0. Default: a folder.")] = None,
     database: Database = None,
+    adopt: Annotated[
+        bool, Option("--adopt", help="Pair the data folder with this database, whichever it had.")
+    ] = False,
 ) -> None:
     """Start the server and its workers. Ctrl-C stops them all, and queued jobs wait for the next start."""
     from flatness.cli.supervisor import supervise
 
-    raise Exit(supervise(workers, host=host, port=port, data_dir=data_dir, broker=broker, database=database))
+    raise Exit(
+        supervise(workers, host=host, port=port, data_dir=data_dir, broker=broker, database=database, adopt=adopt)
+    )
 
 
 def worker(

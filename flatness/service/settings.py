@@ -39,6 +39,7 @@ class ServerSettings(Environment):
     port: int = Field(8000, ge=1, le=65535)
     data_dir: Path = Field(default_factory=data_folder)
     database: SecretStr | None = None
+    adopt: bool = False
     broker: SecretStr | None = None
     token: Secret | None = None
     worker_token: Secret | None = None

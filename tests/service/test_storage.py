@@ -21,8 +21,8 @@ from tests.material import refused
 
 
 @contextmanager
-def served(folder):
-    services = Services(ServerSettings(data_dir=folder, token="token", disk_reserve_bytes=0))
+def served(folder, **settings):
+    services = Services(ServerSettings(data_dir=folder, token="token", disk_reserve_bytes=0, **settings))
     with TestClient(create_api(services), headers={"Authorization": "Bearer token"}) as http:
         http.services, http.files = services, lambda: {file.name for file in folder.glob("files/*")}
         http.upload = lambda model: http.post("/v1/checkpoints", content=model.read_bytes()).json()["id"]
@@ -45,17 +45,31 @@ def test_a_baseline_moves_after_the_clock_has_stepped_back(http, monkeypatch, ea
     assert http.get("/v1/baselines/main").json()["checkpoint"] == here.get("main").checkpoint == moved
 
 
-def test_files_that_a_new_pair_does_not_know_are_never_swept(tmp_path, early, late):
-    with served(tmp_path / "data") as http:
-        known = http.upload(early)
-    backup.back_up(ServerSettings(data_dir=tmp_path / "data"), tmp_path / "copy")
-    shutil.copy(late, tmp_path / "copy" / "files" / ("a" * 64))
-    with served(tmp_path / "copy") as http:
-        http.delete(f"/v1/checkpoints/{known}")
-        assert http.files() == {"a" * 64}
-    (tmp_path / "data" / "pairing").unlink()
-    with refused("folder_mismatch", "another database"):
-        Services(ServerSettings(data_dir=tmp_path / "data", database=f"sqlite:///{tmp_path}/new.sqlite"))
+def test_a_database_removes_only_its_own_files_be_it_an_older_copy_or_adopted(tmp_path, early, late):
+    folder = tmp_path / "data"
+    with served(folder) as http:
+        old = http.upload(early)
+    copy = shutil.copy(folder / "flatness.sqlite", tmp_path)
+    with served(folder) as http:
+        new = http.upload(late)
+    with served(folder, database=f"sqlite:///{copy}") as http:
+        http.delete(f"/v1/checkpoints/{old}")
+        assert http.files() == {new}
+    with served(folder, database=f"sqlite:///{tmp_path}/new.sqlite", adopt=True) as http:
+        http.post("/v1/cleanup", json={"older_than_days": 0})
+        assert http.files() == {new}
+    with refused("folder_mismatch", "--adopt"):
+        Services(ServerSettings(data_dir=folder))
+
+
+def test_unmarked_ones_pair_only_if_the_database_knows_most_of_the_folder(http, tmp_path, late):
+    http.upload(late)
+    backup.back_up(http.services.settings, copy := tmp_path / "copy")
+    with refused("folder_mismatch", "--data-dir"):
+        Services(ServerSettings(data_dir=tmp_path / "typo", database=f"sqlite:///{copy}/flatness.sqlite"))
+    shutil.copy(late, copy / "files" / ("a" * 64))
+    with refused("folder_mismatch", "--database"):
+        Services(ServerSettings(data_dir=copy))
 
 
 def test_a_delete_during_a_backup_harms_neither_and_the_backup_says_what_it_holds(http, monkeypatch, tmp_path, late):
@@ -72,9 +86,10 @@ def test_a_delete_during_a_backup_harms_neither_and_the_backup_says_what_it_hold
 
 def test_a_lost_file_is_named_and_the_rest_is_backed_up(http, tmp_path, early, late):
     kept, lost = http.upload(early), http.upload(late)
-    http.services.files.path(lost).unlink()
+    http.services.files.path(lost).write_text("rot")
     with refused("file_missing", "The backup is written"):
         backup.back_up(http.services.settings, tmp_path / "backup")
+    assert http.get(f"/v1/checkpoints/{lost}").json()["needs_upload"]
     backup.restore(ServerSettings(data_dir=tmp_path / "again"), tmp_path / "backup")
     assert [file.name for file in tmp_path.glob("again/files/*")] == [kept]
 

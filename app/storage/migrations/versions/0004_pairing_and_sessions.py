@@ -1,4 +1,4 @@
-"""A database knows its data folder, sessions are stored, a worker belongs to its token, and contenders come later."""
+"""A database knows its folder and files, sessions are stored, a worker has a token, and contenders come later."""
 
 from typing import Any
 
@@ -10,7 +10,13 @@ down_revision = "0003"
 
 
 def upgrade() -> None:
-    _create("pairing", _required("strays", sa.JSON()))
+    _create("pairing")
+    _create("files")
+    op.execute(
+        "INSERT INTO files (id, created) SELECT sha256, MIN(created) FROM (SELECT sha256, created FROM checkpoints "
+        "UNION SELECT sha256, created FROM datasets UNION SELECT dataset_sha256, created FROM jobs) AS known "
+        "GROUP BY sha256"
+    )
     _create("sessions", _required("sha256", sa.String(), unique=True), _required("token", sa.String()))
     op.drop_table("workers")  # each one's next heartbeat brings its row back
     _create(
