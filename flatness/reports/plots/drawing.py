@@ -37,7 +37,9 @@ def plot(subject: Subject, path: str | os.PathLike[str], theme: str = "light") -
     Path(path).write_bytes(rendered(subject, plot_format(Path(path)), theme))
 
 
-def rendered(subject: Subject, image_format: str, theme: str = "light") -> bytes:
+def rendered(
+    subject: Subject, image_format: str, theme: str = "light", *, narrow: bool = False, title: str = ""
+) -> bytes:
     with _lock, matplotlib.rc_context(_style(*THEMES[theme])), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
         figure, file = Figure(layout="constrained"), io.BytesIO()
