@@ -1,7 +1,7 @@
 FROM python:3.11-slim
 
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libseccomp2 \
+    && apt-get install --yes --no-install-recommends fonts-wqy-microhei libseccomp2 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home flatness \
     && install --directory --owner flatness /data /cache

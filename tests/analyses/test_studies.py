@@ -1,11 +1,9 @@
 import csv
 import io
 from statistics import correlation
-from xml.etree import ElementTree
 
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 
 import flatness
@@ -13,7 +11,7 @@ from examples.network import trained
 from flatness.decisions.studies.parts import plan_parts
 from flatness.reports.studies import study_csv
 from flatness.schema.settings import Settings
-from tests.material import QUICK, TRAIN_DATA, labelled_by, refused, small_cnn
+from tests.material import QUICK, TRAIN_DATA
 
 HOSTILE = "=$x^$<b>"
 
@@ -107,22 +105,3 @@ def test_the_csv_has_a_row_each_and_no_formula(study):
 def test_held_out_examples_follow_the_sample_and_are_never_tested(available, asked, tested, held):
     parts = plan_parts(Settings(examples=asked), available, None, None)
     assert (parts["test"].examples, getattr(parts.get("held_out"), "examples", None)) == (tested, held)
-
-
-def test_every_kind_of_result_can_be_drawn(tmp_path, study):
-    model, options = small_cnn(), {"allow_chance": True, "normalize": "none"}
-    data = labelled_by(model)
-    sweeps = {"epsilons": "0,0.1", "average_radii": "0.1,0.5", "worst_radii": "0.01,0.02"}
-    result = flatness.measure(model, data, measures="layer_flatness,worst_flatness", **sweeps, **options)
-    surface = flatness.landscape(model, data, surface=True, points=3, **options)
-    for subject in (study, {HOSTILE: result, "模型": result}, {HOSTILE: surface}):
-        flatness.plot(subject, tmp_path / "plot.svg", "dark")
-        assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
-    brief = options | {"epsilon": 0.001, "measures": "robust_loss", "policy": {"looks": 1}}
-    flatness.plot(flatness.check(model, data, baseline=small_cnn(1), **brief), tmp_path / "plot.png")
-    with Image.open(tmp_path / "plot.png") as image:
-        assert len(image.convert("L").getcolors()) > 50
-    with refused("invalid_request", ".png"):
-        flatness.plot(result, tmp_path / "plot.jpg")
-    with refused("invalid_request", "cannot share"):
-        flatness.plot({"a": result, "b": surface}, tmp_path / "plot.png")

@@ -1,23 +1,27 @@
-"""Any result as a PNG or SVG image."""
+"""Any result as a PNG, SVG or PDF image."""
 
 import io
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from flatness.errors import FlatnessError
 from flatness.reports.plots.checks import draw_comparison, draw_history
 from flatness.reports.plots.formats import plot_format
 from flatness.reports.plots.landscapes import draw_landscapes
+from flatness.reports.plots.layout import NARROW, WIDE, arrange
 from flatness.reports.plots.rankings import draw_ranking
 from flatness.reports.plots.results import draw_results
 from flatness.reports.plots.studies import draw_study
+from flatness.reports.plots.text import POINTS, families
 from flatness.schema.checks import Comparison
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import Landscape, Result
@@ -33,22 +37,36 @@ _lock = threading.Lock()  # matplotlib's settings are global
 
 
 def plot(subject: Subject, path: str | os.PathLike[str], theme: str = "light") -> None:
-    """Write a .png or .svg file."""
+    """Write a .png, .svg or .pdf file."""
     Path(path).write_bytes(rendered(subject, plot_format(Path(path)), theme))
 
 
 def rendered(
     subject: Subject, image_format: str, theme: str = "light", *, narrow: bool = False, title: str = ""
 ) -> bytes:
-    with _lock, matplotlib.rc_context(_style(*THEMES[theme])), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
-        figure, file = Figure(layout="constrained"), io.BytesIO()
-        _draw(figure, subject)
-        figure.savefig(file, format=image_format, dpi=130)
+    figure, file = figure_of(subject, theme, narrow, title), io.BytesIO()
+    with _styled(theme):
+        figure.savefig(file, format=image_format, dpi=260 if narrow else 130)
     return file.getvalue()
 
 
-def _draw(figure: Figure, subject: Subject) -> None:
+def figure_of(subject: Subject, theme: str = "light", narrow: bool = False, title: str = "") -> Figure:
+    """`narrow` is one column, for a phone. `title` may be any text."""
+    with _styled(theme):
+        figure = FigureCanvasAgg(Figure((NARROW if narrow else WIDE, 1))).figure
+        arrange(figure, title, _draw(figure, subject))
+    return figure
+
+
+@contextmanager
+def _styled(theme: str) -> Iterator[None]:
+    with _lock, matplotlib.rc_context(_style(*THEMES[theme])), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that no font here has
+        yield
+
+
+def _draw(figure: Figure, subject: Subject) -> list[str]:
+    """Draw the panels, and give the captions."""
     if isinstance(subject, StudyResult):
         return draw_study(figure, subject)
     if isinstance(subject, Ranking):
@@ -65,6 +83,7 @@ def _draw(figure: Figure, subject: Subject) -> None:
 
 
 def _style(paper: str, ink: str, grid: str) -> Any:
+    shades = matplotlib.color_sequences["tab20"]
     inked = ("text.color", "axes.labelcolor", "xtick.color", "ytick.color")
     return {
         **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), paper),
@@ -72,8 +91,15 @@ def _style(paper: str, ink: str, grid: str) -> Any:
         **dict.fromkeys(("grid.color", "axes.edgecolor"), grid),
         **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
         "axes.grid": True,
-        "axes.titlesize": 11,
-        "figure.constrained_layout.hspace": 0.08,
-        "font.size": 9,
+        "axes.prop_cycle": f"cycler(color={[*shades[::2], *shades[1::2]]})",
+        "axes.titlepad": 8,
+        **dict.fromkeys(("figure.autolayout", "figure.constrained_layout.use"), False),
+        "font.family": families(),
+        "font.size": POINTS,
+        **dict.fromkeys(("legend.borderpad", "legend.borderaxespad", "legend.handletextpad"), 0),
+        "legend.columnspacing": 1,
+        "lines.markersize": 4,
+        "svg.fonttype": "none",  # the viewer's fonts draw the text
+        "text.hinting": "no_hinting",  # so that text is as wide at every resolution
         "text.parse_math": False,  # a name with dollar signs stays text
     }

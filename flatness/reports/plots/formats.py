@@ -6,6 +6,6 @@ from flatness.errors import FlatnessError
 
 
 def plot_format(path: Path) -> str:
-    if path.suffix.lower() not in (".png", ".svg"):
-        raise FlatnessError("invalid_request", f"A plot is a .png or an .svg file, and {path.name!r} is neither.")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise FlatnessError("invalid_request", f"A plot is a .png, .svg or .pdf file, and {path.name!r} is not.")
     return path.suffix.lower()[1:]

@@ -8,37 +8,40 @@ from matplotlib.figure import Figure
 
 from flatness.decisions.studies.methods import over_runs
 from flatness.decisions.studies.runs import clock_of, grouped
-from flatness.reports.plots.marks import Bounded, band, legend, named_whiskers, nothing_yet, panels, titled, whiskers
+from flatness.reports.plots.layout import panels
+from flatness.reports.plots.marks import Bounded, band, named_whiskers, titled, whiskers
+from flatness.reports.plots.text import NAME_EMS, elided, shortened
 from flatness.reports.studies import coefficient, study_sentence
-from flatness.reports.wording import TITLES
+from flatness.reports.wording import TITLES, conditions
 from flatness.schema.figures import FIGURES, MEASURES, figures_of
 from flatness.schema.studies import Correlation, Method, StudiedCheckpoint, StudyResult
 
 MOST_CURVES, MOST_ROWS, MOST_LABELS = 10, 20, 6
 
 
-def draw_study(figure: Figure, study: StudyResult) -> None:
+def draw_study(figure: Figure, study: StudyResult) -> list[str]:
     ranked = [entry for entry in study.checkpoints if entry.is_ranked]
     if not ranked:
-        return nothing_yet(figure, study_sentence(study))
+        return [study_sentence(study)]
     clock = clock_of(entry.labels for entry in ranked)
     if not any(len(run.checkpoints) > 1 and run.last for run in study.runs):
         clock = None
     drawings = list(_drawings(study, ranked, clock))
-    for axes, draw in zip(panels(figure, len(drawings)), drawings, strict=True):
+    for axes, draw in zip(panels(figure, len(drawings), 3), drawings, strict=True):
         draw(axes)
-    legend(figure.axes[0])
-    figure.supxlabel(" ".join(_captions(study, MOST_CURVES if clock else MOST_ROWS)), fontsize="medium", wrap=True)
-    return None
+    return [*_captions(study, MOST_CURVES if clock else MOST_ROWS)]
 
 
 def _captions(study: StudyResult, most: int) -> Iterator[str]:
+    yield next(conditions(entry.test.settings) for entry in study.checkpoints if entry.test)
     if not study.final:
         yield "The study is unfinished."
     if any(len(method.runs) > 1 for method in study.methods):
         yield "Means with 95% intervals over seeds, or for a method with one run over examples."
     if len(study.methods) > most:
         yield f"These are the best {most} of {len(study.methods)} methods."
+    if count := sum(bool(entry.error) for entry in study.checkpoints):
+        yield f"Checkpoints that failed are left out ({count})."
     if count := sum(entry.is_saturated for entry in study.checkpoints):
         yield f"Saturated checkpoints are left out ({count}): their losses show only how large the logits are."
 
@@ -61,21 +64,21 @@ def _drawings(
 
 def _through_training(study: StudyResult, clock: str, figure: str, axes: Axes) -> None:
     timed = {e.name: (e, at) for e in study.checkpoints if isinstance(at := e.labels.get(clock), int | float)}
-    is_alone = len(study.methods) == 1
+    is_alone, names = len(study.methods) == 1, shortened(method.name for method in study.methods[:MOST_CURVES])
     for number, method in enumerate(study.methods[:MOST_CURVES]):
         own = sorted((pair for pair in timed.values() if pair[0].method == method.name), key=lambda pair: pair[1])
         moments = grouped(own, lambda pair: pair[1])
         for part in ("test", "train") if is_alone and figure != "robust_loss_gap" else ("test",):
             means = [_mean(method, [entry for entry, _ in pairs], figure, part) for pairs in moments.values()]
             style = {"color": "C1", "linestyle": "--"} if part == "train" else {"color": f"C{number}"}
-            band(axes, [*moments], means, part if is_alone else method.name[-40:], **style)
+            band(axes, [*moments], means, part if is_alone else names[method.name], **style)
     if saturated := [at for entry, at in timed.values() if entry.is_saturated]:
         top = [0.97] * len(saturated)
         axes.plot(saturated, top, "x", color="grey", transform=axes.get_xaxis_transform(), label=" saturated")
     if study.final and len(study.runs) == 1 and study.best in timed and study.best != study.last:
         axes.axvline(timed[study.best][1], color="grey", linestyle=":", label=" early stop")
     titled(axes, figure)
-    axes.set_xlabel(clock)
+    axes.set_xlabel(elided(clock, NAME_EMS))
 
 
 def _mean(method: Method, entries: Sequence[StudiedCheckpoint], figure: str, part: str = "test") -> Bounded | None:
@@ -87,23 +90,25 @@ def _mean(method: Method, entries: Sequence[StudiedCheckpoint], figure: str, par
 def _at_best(study: StudyResult, figure: str, axes: Axes) -> None:
     best = {run.best for run in study.runs}
     entries = grouped((entry for entry in study.checkpoints if entry.name in best), lambda entry: entry.method)
-    means = {
-        method.name + " (saturated)" * (method.name not in entries): _mean(method, entries.get(method.name, ()), figure)
-        for method in study.methods[:MOST_ROWS]
-    }
-    named_whiskers(axes, means, figure)
+    means = {method.name: _mean(method, entries.get(method.name, ()), figure) for method in study.methods[:MOST_ROWS]}
+    named_whiskers(axes, means, figure, saturated=means.keys() - entries.keys())
 
 
 def _correlation(study: StudyResult, correlation: Correlation, has_legend: bool, axes: Axes) -> None:
     colours = {method.name: f"C{number}" for number, method in enumerate(study.methods[:MOST_CURVES])}
-    for entry in study.checkpoints:
-        if (flatness := entry.figure(correlation.measure)) and (other := entry.figure(correlation.against)):
-            colour = colours.get(entry.method, "grey") if has_legend else "C0"
-            if correlation.checkpoints > MOST_ROWS:  # so many bars would hide the points
-                axes.plot(flatness.value, other.value, "o", markersize=3.5, color=colour)
-                continue
-            whiskers(axes, [other.value], [flatness], color=colour)
-            axes.vlines(flatness.value, other.low, other.high, color=colour, alpha=0.5)
+    points = [
+        (colours.get(entry.method, "grey") if has_legend else "C0", flatness, other)
+        for entry in study.checkpoints
+        if (flatness := entry.figure(correlation.measure)) and (other := entry.figure(correlation.against))
+    ]
+    for colour, own in grouped(points, lambda point: point[0]).items():
+        _, across, up = zip(*own, strict=True)
+        x, y = [each.value for each in across], [each.value for each in up]
+        if len(points) > MOST_ROWS:  # so many bars would hide the points
+            axes.plot(x, y, "o", markersize=3, color=colour)
+        else:
+            whiskers(axes, y, across, color=colour)
+            axes.vlines(x, [each.low for each in up], [each.high for each in up], color=colour, alpha=0.5)
     title = f"Pearson {coefficient(correlation, correlation.pearson)}"
     axes.set(title=title, xlabel=TITLES[correlation.measure], ylabel=TITLES[correlation.against])
 
@@ -111,4 +116,4 @@ def _correlation(study: StudyResult, correlation: Correlation, has_legend: bool,
 def _by_label(study: StudyResult, label: str, figure: str, axes: Axes) -> None:
     groups = [group for group in study.by_label if group.label == label][:MOST_ROWS]
     named_whiskers(axes, {str(group.value): getattr(group, figure) for group in groups}, figure)
-    axes.set_title(f"{TITLES[figure]} by {label[:30]}")
+    axes.set_title(f"{TITLES[figure]} by {elided(label, NAME_EMS)}")
