@@ -96,8 +96,10 @@ def _style(paper: str, ink: str, grid: str) -> Any:
         **dict.fromkeys(("figure.autolayout", "figure.constrained_layout.use"), False),
         "font.family": families(),
         "font.size": POINTS,
-        **dict.fromkeys(("legend.borderpad", "legend.borderaxespad", "legend.handletextpad"), 0),
+        **dict.fromkeys(("legend.borderpad", "legend.borderaxespad"), 0),
         "legend.columnspacing": 1,
+        "legend.handlelength": 1.6,
+        "legend.handletextpad": 0.4,
         "lines.markersize": 4,
         "svg.fonttype": "none",  # the viewer's fonts draw the text
         "text.hinting": "no_hinting",  # so that text is as wide at every resolution
