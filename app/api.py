@@ -23,8 +23,8 @@ from app.operations import routes as operations
 from app.operations.caretaker import take_care
 from app.operations.metrics import RequestTimer, registry_for
 from app.pages import routes as pages
-from app.pages import sessions
-from app.pages.rendering import FOLDER, error_page
+from app.pages import forms, sessions
+from app.pages.rendering import FOLDER, answer_to
 from app.services import Services
 from app.studies import routes as studies
 
@@ -50,9 +50,10 @@ def create_api(services: Services) -> FastAPI:
     for module in (checkpoints, datasets, jobs, checks, studies, tokens, workers, operations):
         api.include_router(module.router, responses=RESPONSES)
     api.include_router(sessions.router)
+    api.include_router(forms.router)
     api.include_router(pages.router)
     api.mount("/static", StaticFiles(directory=FOLDER / "static"))
-    handle_errors(api, error_page)
-    api.add_middleware(Guard, tokens=services.tokens, files=services.files)
+    handle_errors(api, answer_to)
+    api.add_middleware(Guard, tokens=services.tokens, files=services.files, answer_to=answer_to)
     api.add_middleware(RequestTimer, registry=api.state.registry)
     return api

@@ -12,6 +12,8 @@ from app.services import Served
 from app.storage.queries import Paging
 from flatness.errors import FlatnessError
 from flatness.reports.checks import junit, markdown
+from flatness.reports.findings import sides_sentence
+from app.http.addresses import saved_as
 from flatness.schema.service import Baseline, BaselineName, BaselineRequest, Check, CheckRequest, Page
 
 router = APIRouter(prefix="/v1", tags=["checks"])
@@ -55,7 +57,7 @@ def report_check(
     outcome = check.result or (check.error and FlatnessError.from_problem(check.error).seen_at(check.url).problem)
     if outcome is None:
         raise no_result(f"The check is {check.status}")
-    return Response(write(outcome, check.labels), media_type=media_type)
+    return Response(write(outcome, check.labels), 200, saved_as(f"check of {check.checkpoint_name}", format), media_type)
 
 
 @router.get("/checks/{check_id}/plot.{format}", **PLOT)
@@ -63,7 +65,7 @@ async def plot_check(check_id: str, caller: Reader, drawing: DrawingQuery, servi
     check = await run_in_threadpool(services.checks.get, caller.project, check_id)
     if check.result is None:
         raise no_result(f"The check is {check.status}")
-    return await drawing.of(check.result)
+    return await drawing.of(check.result, sides_sentence(check).rstrip("."))
 
 
 @router.post("/checks/{check_id}/cancel")
@@ -104,7 +106,7 @@ async def plot_baseline(name: str, caller: Reader, drawing: DrawingQuery, servic
     """The figures of the baseline and of the candidates, over its last 100 checks."""
     await run_in_threadpool(services.baselines.get, caller.project, name)
     checks = await run_in_threadpool(services.checks.list, caller.project, Paging(100), name)
-    return await drawing.of(checks.items[::-1])
+    return await drawing.of(checks.items[::-1], f"Checks against {name}")
 
 
 @router.delete("/baselines/{name}", status_code=204)

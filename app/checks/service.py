@@ -215,7 +215,7 @@ def _stranded(session: Session) -> dict[CheckRow, DeviceKind]:
 
 def _shown(session: Session, check: CheckRow) -> Check:
     stored = {name: getattr(check, name) for name in Check.model_fields if hasattr(check, name)}
-    shown = Check(**stored, look=check.step["look"])
+    shown = Check(**stored, look=check.step["look"], settings=check.step["settings"])
     if shown.result:
         shown.result = shown.result.model_copy(update={name: getattr(shown, name) for name in Sides.model_fields})
     if check.status == "running":

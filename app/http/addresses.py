@@ -1,6 +1,7 @@
-"""A proxy may serve everything under a path prefix, which it names in X-Forwarded-Prefix."""
+"""What an answer is called: its path, under the prefix that a proxy names in X-Forwarded-Prefix, and as a file."""
 
 import re
+from urllib.parse import quote
 
 from starlette.requests import Request
 
@@ -20,3 +21,8 @@ def path_of(request: Request) -> str:
     """Without the prefix."""
     path: str = request.scope["path"]
     return path.removeprefix(prefix_of(request))
+
+
+def saved_as(title: str, suffix: str) -> dict[str, str]:
+    stem = re.sub(r"\W+", "-", title).strip("-")[:80] or "flatness"
+    return {"Content-Disposition": f"inline; filename*=UTF-8''{quote(stem)}.{suffix}"}

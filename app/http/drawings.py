@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Query, Request, Response
 
+from app.http.addresses import saved_as
 from app.services import Served
 from app.storage.database import Database
 
@@ -25,18 +26,20 @@ class Drawing:
     services: Served
     format: Literal["png", "svg"]
     theme: Literal["light", "dark"] = "light"
+    narrow: Annotated[bool, Query(description="For a phone.")] = False
 
-    async def of(self, subject: "Subject | Callable[[Database], Subject]") -> Response:
+    async def of(self, subject: "Subject | Callable[[Database], Subject]", title: str) -> Response:
         """What is large is given as a function that reads it."""
-        image = await self.services.workshop.made(self.request, _drawn, subject, self.format, self.theme)
+        image = await self.services.workshop.made(self.request, _drawn, subject, self.format, self.theme, self.narrow, title)
         headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
+        headers |= saved_as(title, self.format)
         return Response(image, headers=headers, media_type=MEDIA_TYPES[self.format])
 
 
-def _drawn(database: Database, subject: Any, image_format: str, theme: str) -> bytes:
+def _drawn(database: Database, subject: Any, image_format: str, theme: str, narrow: bool, title: str) -> bytes:
     from flatness.reports.plots.drawing import rendered  # only the workshop's processes need matplotlib
 
-    return rendered(subject(database) if callable(subject) else subject, image_format, theme)
+    return rendered(subject(database) if callable(subject) else subject, image_format, theme, narrow=narrow, title=title)
 
 
 DrawingQuery = Annotated[Drawing, Depends()]

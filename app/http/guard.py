@@ -1,12 +1,14 @@
 """What happens before any route: the caller is identified, and only then is a body read, within its limits."""
 
 import re
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.access.tokens import Caller, Tokens
@@ -26,8 +28,8 @@ HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Refe
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Tokens, files: Files) -> None:
-        self._app, self._tokens, self._files = app, tokens, files
+    def __init__(self, app: ASGIApp, tokens: Tokens, files: Files, answer_to: Callable[[Request, FlatnessError], Response]) -> None:
+        self._app, self._tokens, self._files, self._answer_to = app, tokens, files, answer_to
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -41,7 +43,7 @@ class Guard:
         try:
             receive = await self._admit(Request(scope, receive))
         except EXPECTED as error:
-            return await problem_response(as_answer(error))(scope, receive, send_with_headers)
+            return await self._answer_to(Request(scope), as_answer(error))(scope, receive, send_with_headers)
         return await self._app(scope, receive, send_with_headers)
 
     async def _admit(self, request: Request) -> Receive:

@@ -17,8 +17,9 @@ COLLECTIONS: dict[type[Work], str] = {Job: "jobs", Check: "checks", Study: "stud
 async def _paging(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
     cursor: Annotated[str | None, Query(max_length=64, description="The `next` of the page before.")] = None,
+    q: Annotated[str, Query(max_length=200, description="Words in a name or a label, or the start of an id.")] = "",
 ) -> Paging:
-    return Paging(limit, cursor)
+    return Paging(limit, cursor, q)
 
 
 PageQuery = Annotated[Paging, Depends(_paging)]

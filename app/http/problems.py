@@ -31,13 +31,9 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 log = logging.getLogger(__name__)
 
 
-def handle_errors(api: FastAPI, error_page: Callable[[Request, FlatnessError], Response]) -> None:
+def handle_errors(api: FastAPI, answer_to: Callable[[Request, FlatnessError], Response]) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        answer = as_answer(error)
-        is_page = not path_of(request).startswith(("/v1", "/metrics", "/readyz"))
-        if is_page and (answer.status == 401 or "text/html" in request.headers.get("accept", "")):
-            return error_page(request, answer)
-        response = problem_response(answer)
+        response = answer_to(request, as_answer(error))
         if response.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
             response.headers["Allow"] = ", ".join(_allowed_methods(request))
         return response

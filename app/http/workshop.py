@@ -3,7 +3,9 @@
 They are made in processes of their own, as a thread would hold the GIL against every other request, and are cached.
 """
 
+import asyncio
 import hashlib
+from contextlib import suppress
 import multiprocessing
 import os
 import pickle
@@ -17,13 +19,14 @@ from functools import cache
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from app.http.lanes import Lane
 from app.storage.database import Database
 from flatness.errors import FlatnessError
 
 PROCESSES, NICENESS = 2, 5
+PATIENCE_SECONDS = 0.05
 CACHED_BYTES = 128 * 2**20
 
 # A function of a module, whose first argument is the database. The others must tell whenever its answer would change.
@@ -34,6 +37,7 @@ class Workshop:
     def __init__(self, database: Database, database_url: str) -> None:
         self._database, self._url, self._lane = database, database_url, Lane(PROCESSES)
         self._cached, self._lock, self._pool = OrderedDict[bytes, bytes](), threading.Lock(), _new_pool()
+        self._renewals: set[asyncio.Task[None]] = set()
 
     async def made(self, request: Request, recipe: Recipe, *arguments: Any, is_small: bool = False) -> bytes:
         if is_small:
@@ -44,6 +48,19 @@ class Workshop:
         return self._recalled(key) or await self._lane.run(
             request, lambda _: self._recalled(key) or self._make(key, order)
         )
+
+    async def made_lately(self, request: Request, topic: str, recipe: Recipe, *arguments: Any) -> bytes | None:
+        """At once: what was last made on `topic`, if anything. If that is outdated, the new answer is begun."""
+        key = topic.encode()
+
+        async def renew() -> None:
+            with suppress(ClientDisconnect, FlatnessError):  # the page will ask again
+                self._keep(key, await self.made(request, recipe, *arguments))
+
+        self._renewals.add(task := asyncio.create_task(renew()))
+        task.add_done_callback(self._renewals.discard)
+        await asyncio.wait([task], timeout=PATIENCE_SECONDS)
+        return self._recalled(key)
 
     def close(self) -> None:
         for process in multiprocessing.active_children():
@@ -64,6 +81,9 @@ class Workshop:
             with self._lock:
                 self._pool = _new_pool() if self._pool is pool else self._pool
             raise FlatnessError("busy", "The process that was making this answer was killed. Try again.", 503) from None
+        return self._keep(key, answer)
+
+    def _keep(self, key: bytes, answer: bytes) -> bytes:
         with self._lock:
             self._cached[key] = answer
             while sum(map(len, self._cached.values())) > CACHED_BYTES:

@@ -65,12 +65,12 @@ async def plot_job(
     services: Served,
     beside: Annotated[list[str], Query(max_length=9, description="Further jobs of the same kind.")] = [],  # noqa: B006
 ) -> Response:
-    results = {}
-    for name, job in (await run_in_threadpool(_named, services, caller.project, [job_id, *beside])).items():
+    results, jobs = {}, await run_in_threadpool(services.jobs.named, caller.project, [job_id, *beside])
+    for name, job in jobs.items():
         if job.result is None:
             raise no_result(f"The job {job.id} is {job.status}")
         results[name] = job.result
-    return await drawing.of(results)
+    return await drawing.of(results, f"{name if len(jobs) == 1 else f'{len(jobs)} jobs'} on {job.dataset}")
 
 
 @router.get("/comparison", response_model=Ranking)
@@ -81,7 +81,7 @@ async def compare_jobs(
     job: Annotated[list[str], Query(min_length=1, max_length=100, description="Measurements that have ended.")],
 ) -> Response:
     """Rank the jobs' models, with paired differences. They must have been measured alike, on the same images."""
-    jobs = await run_in_threadpool(_named, services, caller.project, job)
+    jobs = await run_in_threadpool(services.jobs.named, caller.project, job)
     named, is_small = {name: each.id for name, each in jobs.items()}, are_small(jobs.values())
     found = await services.workshop.made(request, ranking_json, caller.project, named, is_small=is_small)
     return Response(found, media_type="application/json")
@@ -96,9 +96,3 @@ def cancel_job(job_id: str, caller: Writer, services: Served, links: Links) -> J
 @router.delete("/jobs/{job_id}", status_code=204)
 def delete_job(job_id: str, caller: Writer, services: Served) -> None:
     services.jobs.delete(caller.project, job_id)
-
-
-def _named(services: Services, project: str, identifiers: list[str]) -> dict[str, Job]:
-    jobs = [services.jobs.get(project, identifier) for identifier in dict.fromkeys(identifiers)]
-    uses = Counter(job.checkpoint_name for job in jobs)
-    return {job.checkpoint_name + f" ({job.id[-6:]})" * (uses[job.checkpoint_name] > 1): job for job in jobs}

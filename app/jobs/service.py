@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from app.datasets.service import Datasets
@@ -28,11 +28,24 @@ class Jobs:
         settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
         order = Order(project, request.checkpoint, dataset.name, dataset.sha256, settings, request.device)
         with self._database.write() as session:
-            return _shown(session, *self._queue.enqueue(session, [order], Purpose.JOB))
+            latest = session.scalar(select(func.max(JobRow.id))) or ""
+            (job,) = self._queue.enqueue(session, [order], Purpose.JOB)
+            return _shown(session, job).model_copy(update={"repeated": job.id <= latest})
 
     def get(self, project: str, identifier: str) -> Job:
         with self._database.read() as session:
             return _shown(session, find(session, JobRow, project, identifier))
+
+    def named(self, project: str, identifiers: Sequence[str]) -> dict[str, Job]:
+        """By their files' names, with the start of the hash, or else the end of the job's id, where those are equal."""
+        jobs = [self.get(project, identifier) for identifier in dict.fromkeys(identifiers)]
+
+        def name_of(job: Job) -> str:
+            namesakes = [each.checkpoint for each in jobs if each.checkpoint_name == job.checkpoint_name]
+            mark = job.checkpoint[:8] if namesakes.count(job.checkpoint) == 1 else f"job {job.id[-6:]}"
+            return job.checkpoint_name + f" ({mark})" * (len(namesakes) > 1)
+
+        return {name_of(job): job for job in jobs}
 
     def pictures(self, job: Job) -> Sequence[Picture]:
         with self._database.read() as session:

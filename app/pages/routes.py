@@ -1,18 +1,27 @@
 """Each page is a template over the services that the API uses. Whatever changes something goes through the API."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 from starlette.concurrency import run_in_threadpool
 
 from app.http.parameters import PageQuery
+from app.jobs.reports import are_small
+from app.pages.charts import across, chart_of
+from app.pages.comparing import differing, ranked, unranked
+from app.pages.fields import fields_of
 from app.pages.rendering import Viewer
 from app.services import Served
 from app.storage.queries import Paging
-from app.studies.reports import as_words, made
+from app.studies.reports import words_of
+from flatness.reports.history import history_of, short_name
 from flatness.schema.datasets import BUILT_IN
-from flatness.schema.service import Status
+from flatness.schema.service import DatasetUpload, Status
+
+MOST_COMPARED = 10
+ROWS = 100  # of a study's table, on one page
 
 router = APIRouter(include_in_schema=False)
 
@@ -20,30 +29,32 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 @router.get("/jobs")
 def jobs(viewer: Viewer, paging: PageQuery, services: Served, status: Status | None = None) -> Response:
-    page, workers = services.jobs.list(viewer.project, paging, status), services.leases.serving(viewer.project)
+    page, workers = services.jobs.list(viewer.project, paging, status), services.leases.workers(viewer.project)
     return viewer.render("jobs", page=page, status=status, workers=workers)
 
 
-@router.get("/jobs/new")
-def new_job(viewer: Viewer, services: Served) -> Response:
-    stored = services.datasets.list(viewer.project, Paging(200)).items
-    splits = [(each.name, each.split) for each in stored]
-    splits += [(name, "test") for name in BUILT_IN if (name, "test") not in splits]
-    return viewer.render(
-        "new_job", splits=splits, checkpoints=services.checkpoints.list(viewer.project, Paging()).items
-    )
-
-
 @router.get("/jobs/compare")
-def compare_jobs(viewer: Viewer, services: Served, job: Annotated[list[str], Query(max_length=10)] = []) -> Response:  # noqa: B006
-    return viewer.render("compare", jobs=[services.jobs.get(viewer.project, identifier) for identifier in job])
+async def compare_jobs(
+    viewer: Viewer, services: Served, job: Annotated[list[str], Query(max_length=100)] = []  # noqa: B006
+) -> Response:
+    found = await run_in_threadpool(services.jobs.named, viewer.project, job[:MOST_COMPARED])
+    done = {name: each for name, each in found.items() if each.result}
+    shown = partial(viewer.render, "compare", jobs=done, left_out=len({*job}) - len(done), most=MOST_COMPARED)
+    if len(done) < 2 or len(kinds := {each.kind for each in done.values()}) > 1:
+        return shown(tables=[])
+    table, obstacles = differing(done)
+    words = {"notes": [], "tables": [unranked(done)]}
+    if not obstacles and kinds == {"measure"}:
+        named, is_small = {name: each.id for name, each in done.items()}, are_small(done.values())
+        words = json.loads(await services.workshop.made(viewer.request, ranked, viewer.project, named, is_small=is_small))
+    return shown(obstacles=obstacles, differing=table, **words)
 
 
 @router.get("/jobs/{job_id}")
-def job(job_id: str, viewer: Viewer, services: Served) -> Response:
+def job(job_id: str, viewer: Viewer, services: Served, repeated: bool = False) -> Response:
     found = services.jobs.get(viewer.project, job_id)
     pictures = services.jobs.pictures(found) if found.result else []
-    return viewer.render("job", job=found, pictures=pictures)
+    return viewer.render("job", job=found, pictures=pictures, repeated=repeated)
 
 
 @router.get("/checks")
@@ -62,9 +73,21 @@ def baselines(viewer: Viewer, paging: PageQuery, services: Served) -> Response:
 
 
 @router.get("/baselines/{name}")
-def baseline(name: str, viewer: Viewer, paging: PageQuery, services: Served) -> Response:
-    moves = services.baselines.history(viewer.project, name, Paging()).items
-    return viewer.render("baseline", name=name, moves=moves, page=services.checks.list(viewer.project, paging, name))
+def baseline(
+    name: str, viewer: Viewer, paging: PageQuery, services: Served, moves: Annotated[str, Query(max_length=64)] = ""
+) -> Response:
+    page = services.checks.list(viewer.project, paging, name)
+    history = history_of(page.items[::-1])
+    return viewer.render(
+        "baseline",
+        baseline=services.baselines.get(viewer.project, name),
+        moves=services.baselines.history(viewer.project, name, Paging(20, moves)),
+        page=page,
+        history=history,
+        charts=[chart_of(history, series) for series in history.series],
+        across=partial(across, history),
+        short_name=short_name,
+    )
 
 
 @router.get("/studies")
@@ -73,12 +96,24 @@ def studies(viewer: Viewer, paging: PageQuery, services: Served) -> Response:
 
 
 @router.get("/studies/{study_id}")
-async def study(study_id: str, viewer: Viewer, services: Served) -> Response:
+async def study(study_id: str, viewer: Viewer, services: Served, start: Annotated[int, Query(ge=0)] = 0) -> Response:
     standing = await run_in_threadpool(services.studies.standing, viewer.project, study_id)
-    words = json.loads(await made(viewer.request, standing, as_words))
-    return await run_in_threadpool(viewer.render, "study", study=standing.study, **words)
+    words = await words_of(viewer.request, standing)
+    return await run_in_threadpool(viewer.render, "study", study=standing.study, start=start, most=ROWS, words=words)
+
+
+@router.get("/checkpoints")
+def checkpoints(viewer: Viewer, paging: PageQuery, services: Served) -> Response:
+    return viewer.render("checkpoints", page=services.checkpoints.list(viewer.project, paging))
+
+
+@router.get("/checkpoints/{checkpoint_id}")
+def checkpoint(checkpoint_id: str, viewer: Viewer, paging: PageQuery, services: Served) -> Response:
+    found = services.checkpoints.get(viewer.request.state.caller, checkpoint_id)
+    return viewer.render("checkpoint", checkpoint=found, page=services.jobs.list(viewer.project, paging, None, found.id))
 
 
 @router.get("/datasets")
 def datasets(viewer: Viewer, paging: PageQuery, services: Served) -> Response:
-    return viewer.render("datasets", page=services.datasets.list(viewer.project, paging), built_in=BUILT_IN)
+    page, fields = services.datasets.list(viewer.project, paging), [*fields_of(DatasetUpload, but=("name",))]
+    return viewer.render("datasets", page=page, built_in=BUILT_IN, fields=fields, values={})

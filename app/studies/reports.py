@@ -1,6 +1,9 @@
 """A study's result in each of its forms, as recipes for the workshop."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic_core import to_json
 from starlette.requests import Request
@@ -32,6 +35,10 @@ class Reading:
     def of(cls, project: str, standing: Standing) -> "Reading":
         return cls(project, standing.study.id, standing.study.status == "succeeded", standing.version)
 
+    @property
+    def tag(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:12]
+
     def __call__(self, database: Database) -> StudyResult:
         with database.read(snapshot=True) as session:
             roster = Roster(session, find(session, StudyRow, self.project, self.study))
@@ -55,10 +62,19 @@ def as_csv(database: Database, reading: Reading) -> bytes:
     return study_csv(reading(database)).encode()
 
 
-def as_words(database: Database, reading: Reading) -> bytes:
-    """For its page."""
+async def words_of(request: Request, standing: Standing) -> dict[str, Any]:
+    """For its page, which must not wait: those of a large study may be of a moment ago, or empty."""
+    services: Services = request.app.state.services
+    reading = Reading.of(request.state.caller.project, standing)
+    if standing.study.checkpoints <= FEW_CHECKPOINTS:
+        text: bytes | None = await made(request, standing, _as_words)
+    else:
+        text = await services.workshop.made_lately(request, f"study {reading.study}", _as_words, reading)
+    words = json.loads(text) if text else {"sentence": "", "notes": [], "tables": [], "version": ""}
+    return words | {"is_current": words["version"] == reading.tag}
+
+
+def _as_words(database: Database, reading: Reading) -> bytes:
     result = reading(database)
-    tables = [table._asdict() for table in study_tables(result) if table.rows]
-    return to_json(
-        {"sentence": result.runs and study_sentence(result), "notes": [*study_notes(result)], "tables": tables}
-    )
+    sentence, tables = result.runs and study_sentence(result), [each._asdict() for each in study_tables(result) if each.rows]
+    return to_json({"sentence": sentence, "notes": [*study_notes(result)], "tables": tables, "version": reading.tag})

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
+from app.http.addresses import saved_as
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import IdempotencyKey, Links, PageQuery, Wait
 from app.services import Served
@@ -48,13 +49,13 @@ async def get_study(
 @router.get("/{study_id}/table.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
 async def study_table(study_id: str, request: Request, caller: Reader, services: Served) -> Response:
     standing = await run_in_threadpool(services.studies.standing, caller.project, study_id)
-    return Response(await made(request, standing, as_csv), media_type="text/csv")
+    return Response(await made(request, standing, as_csv), 200, saved_as(standing.study.name, "csv"), "text/csv")
 
 
 @router.get("/{study_id}/plot.{format}", **PLOT)
 async def plot_study(study_id: str, caller: Reader, drawing: DrawingQuery, services: Served) -> Response:
     standing = await run_in_threadpool(services.studies.standing, caller.project, study_id)
-    return await drawing.of(Reading.of(caller.project, standing))
+    return await drawing.of(Reading.of(caller.project, standing), standing.study.name)
 
 
 @router.post("/{study_id}/checkpoints", status_code=202)

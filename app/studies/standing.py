@@ -50,6 +50,8 @@ def standing_of(session: Session, study: StudyRow) -> Standing:
     is_stalled = status in UNFINISHED and statuses["queued"] and not statuses["running"]
     shown = Study(
         **{name: getattr(study, name) for name in ("id", "created", "name", "dataset", "open")},
+        train_dataset=study.parts.get("train", {}).get("dataset"),
+        settings=study.parts.get("test", {}).get("settings"),
         status=status,
         error=error.problem if error else None,
         checkpoints=parts["test"] + given[0],

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from flatness.revision import engine_revision
 from flatness.schema.leases import DeviceKind, kind_of
-from flatness.schema.results import Result
+from flatness.schema.results import Landscape, Result
 from flatness.schema.settings import ResolvedOptions, ResolvedSettings
 
 
@@ -16,7 +16,7 @@ def fingerprint(model_sha256: str, data_sha256: str, settings: ResolvedOptions, 
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
-def differences(results: Sequence[Result]) -> list[str]:
+def differences(results: Sequence[Result | Landscape]) -> list[str]:
     """What, besides the model, the results do not all share."""
     first, *others = map(_conditions, results)
     return [name for name in first if any(first[name] != other[name] for other in others)]
@@ -33,7 +33,7 @@ def retake_settings(settings: ResolvedSettings, results: Sequence[Result]) -> Re
     return None
 
 
-def _conditions(result: Result) -> dict[str, object]:
+def _conditions(result: Result | Landscape) -> dict[str, object]:
     return dict(result.settings) | {
         "allow_chance": None,  # it decides whether there is a result, and not what that is
         "the sample": result.provenance.sample_sha256,

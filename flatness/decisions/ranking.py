@@ -14,6 +14,8 @@ from flatness.schema.results import Measurement, Result
 from flatness.statistics import Mean, paired_share
 
 MOST_PAIRED = 12
+# The options that change which figures there are, or their luck, and not what any of them means.
+INCIDENTAL = ("seed", "measures", "precision", "sweeps", "monte_carlo_error", "max_sweeps", "epsilons", "average_radii", "worst_radii")
 CLEAN = ("clean_error", "clean_loss")  # the figures that saturation leaves alone
 
 
@@ -21,7 +23,7 @@ def rank(outcomes: Mapping[str, Measurement | ProblemDetails], *, may_be_resized
     """The lowest robust error comes first. If `may_be_resized`, the examples need not have the same pixels."""
     found = {name: each for name, each in outcomes.items() if isinstance(each, Measurement)}
     is_resized = may_be_resized and _share_examples([*found.values()])
-    require_comparable(found, but=(*OWN, *["the sample"] * is_resized))
+    require_comparable(found, but=(*OWN, *INCIDENTAL, *["the sample"] * is_resized))
     values = {
         figure: {name: own.value for name, each in found.items() if (own := _ranked(each, figure))}
         for figure in FIGURES

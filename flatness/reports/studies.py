@@ -17,9 +17,10 @@ def study_tables(study: StudyResult) -> Iterator[Table]:
     rows = []
     for entry in study.checkpoints:
         cells = [number(f, getattr(getattr(entry.test, f, None), "value", None)) for f in figures]
-        rows.append((entry.name, *cells, number("", entry.robust_loss_gap), _mark(study, entry)))
+        held_out = entry.held_out and entry.held_out.robust_loss.value
+        rows.append((entry.name, *cells, *(number("", each) for each in (entry.robust_loss_gap, held_out)), _mark(study, entry)))
     title = f"On {conditions(tests[0].settings)}" if tests else "Checkpoints"
-    yield Table(title, ("Checkpoint", *(TITLES[f] for f in figures), "Gap", ""), rows)
+    yield Table(title, ("Checkpoint", *(TITLES[f] for f in figures), "Gap", "Held-out loss", "Note"), rows)
     for table in _over_runs(study, figures):
         yield table if study.final else table._replace(title=f"{table.title} (unfinished)")
 
@@ -79,7 +80,7 @@ def coefficient(correlation: Correlation, estimate: Estimate) -> str:
 
 def _mark(study: StudyResult, entry: StudiedCheckpoint) -> str:
     if entry.error or entry.is_saturated:
-        return entry.error.code if entry.error else "saturated"
+        return entry.error.title.lower() if entry.error else "saturated"
     return ("best" if study.final else "lowest so far") * (entry.name == study.best)
 
 
@@ -87,7 +88,7 @@ def study_notes(study: StudyResult) -> Iterator[str]:
     """Why some checkpoints are not ranked."""
     for entry in study.checkpoints:
         if entry.error and (study.final or entry.error.code != "cancelled"):
-            yield f"{entry.name}: {entry.error.code}: {entry.error.detail}"
+            yield f"{entry.name} failed. {entry.error.title}. {entry.error.detail}"
     if len(study.runs) > 1 and any(entry.is_saturated for entry in study.checkpoints):
         yield "Where a run of a method is saturated, the method has means and contrasts of its errors alone."
     yield from saturation_notes({entry.name: entry.test for entry in study.checkpoints})

@@ -8,13 +8,14 @@ from flatness.schema.checks import BY_CLASS, Finding
 from flatness.schema.choices import LOSSES, NORMS, SCALINGS
 from flatness.schema.figures import FIGURES, Estimate, figures_of
 from flatness.schema.results import Landscape, Result
-from flatness.schema.settings import ResolvedOptions
+from flatness.schema.settings import NORMALIZATIONS, Normalization, ResolvedLandscapeSettings, ResolvedOptions
 
 TITLES = {name: figure.title for name, figure in FIGURES.items()} | {
     "robust_loss_gap": "Robust generalisation gap",
     "clean_average_flatness": "Clean average-case flatness",
     "clean_worst_flatness": "Clean worst-case flatness",
 }
+NAMED_IN_CONDITIONS = ("split", "held_out", "examples", "norm", "epsilon", "auto_epsilon", "loss", "scaling", "temperature")
 CLASSES_SHOWN = 12
 NOTABLE_SHORTFALL = {"loss": 0.01, "error": 0.01, "flatness": 0.03}  # of the figure
 
@@ -51,10 +52,36 @@ def conditions(settings: ResolvedOptions) -> str:
     return ", ".join((f"{settings.examples} {split} examples", threat, *unusual, *tempered))
 
 
+def typed(name: str, value: object) -> str:
+    """An option's value, as it would be given."""
+    if isinstance(value, Normalization):
+        presets = (preset for preset, known in NORMALIZATIONS.items() if known == value)
+        return next(presets, f"{typed('', value.mean)}/{typed('', value.std)}")
+    if isinstance(value, tuple | list):
+        return ("\n" if name == "classes" else ", ").join(typed(name, each) for each in value)
+    if isinstance(value, float):
+        text = epsilon_text(value) if name.startswith("epsilon") else ""
+        return text if "/" in text else f"{value:.12g}"
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def particulars(settings: ResolvedOptions) -> dict[str, str]:
+    """The options that are not at their defaults, and that `conditions` leaves out."""
+    fields, said = type(settings).model_fields, {*NAMED_IN_CONDITIONS, "length", "points"}
+    given = {name: value for name, value in settings if name not in said and value != fields[name].default}
+    if isinstance(settings, ResolvedLandscapeSettings):
+        given = {"direction": settings.direction, "length": settings.length, **given, "points": settings.points}
+    return {name: f"{len(value)} names" if name == "classes" else typed(name, value) for name, value in given.items()}
+
+
 def result_tables(result: Result) -> Iterator[Table]:
     estimates = {figure: getattr(result, figure) for figure in FIGURES}
-    rows = [(TITLES[f], number(f, e.value), interval(f, e), _meaning(f, result)) for f, e in estimates.items() if e]
-    yield Table(conditions(result.settings), ("Figure", "Value", "95% interval", "Meaning"), [*rows])
+    rows = [
+        (TITLES[f], number(f, e.value), interval(f, e), number(f, getattr(e, "shortfall", None), change=True), _meaning(f, result))
+        for f, e in estimates.items()
+        if e
+    ]
+    yield Table(conditions(result.settings), ("Figure", "Value", "95% interval", "More search", "Meaning"), [*rows])
     if len(result.per_class) > 1:
         yield class_table(result)
     if clean := result.clean_flatness:

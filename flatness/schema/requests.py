@@ -8,6 +8,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Wr
 from flatness.errors import FlatnessError, nearest
 
 
+NEEDS = {
+    **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "a whole number"),
+    **dict.fromkeys(("float_parsing", "float_type", "finite_number"), "a number"),
+    **dict.fromkeys(("bool_parsing", "bool_type"), "true or false"),
+    "greater_than": "above {gt:.10g}",
+    "greater_than_equal": "{ge:.10g} or more",
+    "less_than": "below {lt:.10g}",
+    "less_than_equal": "{le:.10g} or less",
+}
+
+
 class Request(BaseModel):
     """Something that a user typed. An unknown field is refused with the nearest name."""
 
@@ -44,11 +55,22 @@ def invalid_request(errors: Iterable[Mapping[str, Any]]) -> FlatnessError:
     sentences = []
     for error in list(errors)[:10]:
         place = ".".join(str(part) for part in error["loc"] if part not in ("body", "query") and "[" not in str(part))
-        message = error["msg"].removeprefix("Value error, ")
+        message = _plainly(error)
         if error["type"] == "json_invalid":
             place, message = "", f"The body is not JSON: {error['ctx']['error']}, at character {error['loc'][-1]}"
         sentences.append((f"{place}: " if place else "") + message + ("" if message.endswith((".", "?")) else "."))
     return FlatnessError("invalid_request", " ".join(sentences))
+
+
+def _plainly(error: Mapping[str, Any]) -> str:
+    """Pydantic's own words speak of its types, and quote regular expressions."""
+    kind, typed = error["type"], repr(error.get("input"))[:50]
+    if kind in NEEDS:
+        return f"{typed} is not {NEEDS[kind].format(**error.get('ctx', {}))}"
+    if kind == "string_pattern_mismatch":
+        return f"{typed} is empty, too long, or has a character that is not allowed here"
+    message: str = error["msg"]
+    return "It is required" if kind == "missing" else message.removeprefix("Value error, ").replace("Input should", "It must")
 
 
 def one_of(choices: Any) -> BeforeValidator:

@@ -127,6 +127,7 @@ class Job(Work):
     started: datetime | None
     finished: datetime | None
     result: Result | Landscape | None
+    repeated: bool = Field(False, description="In the answer to a request: an identical one had made this job.")
 
 
 def _several(each: str) -> tuple[object, ...]:
@@ -163,6 +164,8 @@ class Check(Work, Sides):
     baseline_checkpoint: str | None = Field(description="That of its first run.")
     dataset: str
     labels: Labels
+    settings: ResolvedSettings = Field(description="Of its first look.")
+    policy: Policy
     look: int = Field(description="The present one, from 1. The early look is 0.")
     candidate_job: str
     baseline_job: str | None
@@ -287,6 +290,8 @@ class Study(Work):
 
     name: str
     dataset: str = Field(description="Empty for a study of results that names none.")
+    train_dataset: str | None = None
+    settings: ResolvedSettings | None = Field(None, description="On test examples. None for a study of results.")
     open: bool
     checkpoints: int
     result: StudyResult | None = None

@@ -1,5 +1,6 @@
 """What to measure, on which examples, against which attacker."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
@@ -92,8 +93,10 @@ def read_normalization(value: object) -> object:
         return {"mean": mean, "std": std}
     if not isinstance(value, str):
         return value
-    if "/" in value:
-        return dict(zip(("mean", "std"), value.split("/", 1), strict=True))
+    # As 0.27/0.35, or as the probes and training scripts write it: mean [0.27] and std [0.35].
+    if len(halves := re.split("/|std", value[:400], flags=re.IGNORECASE)) == 2:
+        mean, std = (re.sub(r"(?i)mean|and|[][()=:]", " ", half).replace(",", " ").split() for half in halves)
+        return {"mean": mean, "std": std}
     for name, normalization in NORMALIZATIONS.items():
         if [*filter(str.isalnum, name)] == [*filter(str.isalnum, value[:100].lower())]:
             return normalization

@@ -1,67 +1,41 @@
-// Uploads, buttons that post, and pages that keep themselves current. Everything else is plain HTML.
+// Buttons that call the API, ticks that outlast a page, and pages that keep themselves current.
+
+import { call, notice, ROOT, tell, UNREACHABLE } from "./api.js";
+import "./forms.js";
 
 const REFRESH_MILLISECONDS = 1500;
-const UNREACHABLE = "The server does not answer.";
-const ROOT = document.documentElement.dataset.root;
-const notice = document.querySelector("#notice");
 
-function tell(message) {
-  notice.textContent = message;
-  notice.hidden = !message;
-}
-
-// XMLHttpRequest, because fetch reports no progress of an upload.
-function post(path, body, bar) {
-  return new Promise((resolve, reject) => {
-    const request = new XMLHttpRequest();
-    request.open("POST", path);
-    request.responseType = "json";
-    request.setRequestHeader("X-Flatness-Page", "1");
-    if (bar) request.upload.onprogress = (event) => (bar.value = event.loaded / event.total);
-    request.onerror = () => reject(new Error(UNREACHABLE));
-    request.onload = () =>
-      request.status < 300 ? resolve(request.response) : reject(new Error(request.response?.detail ?? UNREACHABLE));
-    request.send(body);
-  });
-}
-
-function onSubmit(selector, send) {
-  const form = document.querySelector(selector);
-  form?.addEventListener("submit", async (event) => {
-    event.preventDefault();
-    const [button, bar] = [form.querySelector("button"), form.querySelector("progress")];
-    const filled = [...new FormData(form)].filter(([, value]) => (value instanceof File ? value.name : value.trim()));
-    [button.disabled, bar.hidden] = [true, false];
-    tell("");
-    try {
-      location.assign(ROOT + await send(Object.fromEntries(filled), bar));
-    } catch (error) {
-      tell(error.message);
-      notice.scrollIntoView();
-    }
-    [button.disabled, bar.hidden] = [false, true];
-  });
-}
-
-onSubmit("#new-job", async ({ file, kind = "", ...request }, bar) => {
-  if (file) request.checkpoint = (await post(`${ROOT}/v1/checkpoints?name=${encodeURIComponent(file.name)}`, file, bar)).id;
-  if (!request.checkpoint) throw new Error("Choose a checkpoint.");
-  [request.dataset, request.split] = request.dataset.split("/");
-  const [option, value] = kind.split(":");
-  if (option) request[option] = value;
-  if (request.direction) delete request.preset;
-  const job = await post(`${ROOT}/v1/${request.direction ? "landscapes" : "jobs"}`, JSON.stringify(request));
-  return `/jobs/${job.id}`;
+document.addEventListener("click", ({ target }) => {
+  const { method, path, question, then } = target.dataset;
+  if (!method || (question && !confirm(question))) return;
+  call(method, path).then(
+    () => {
+      pick([...picked()].filter((id) => method !== "DELETE" || !path.endsWith(id)));
+      then ? location.assign(ROOT + then) : location.reload();
+    },
+    (error) => (tell(error.message), notice.scrollIntoView()),
+  );
 });
 
-onSubmit("#new-dataset", async ({ file, ...query }, bar) => {
-  await post(`${ROOT}/v1/datasets?${new URLSearchParams(query)}`, file, bar);
-  return "/datasets";
-});
+const picked = () => new Set(JSON.parse(sessionStorage.getItem("picked")));
 
-document.addEventListener("click", (event) => {
-  const path = event.target.dataset.post;
-  if (path) post(path).then(() => location.reload(), (error) => tell(error.message));
+function pick(ids) {
+  sessionStorage.setItem("picked", JSON.stringify([...ids]));
+  const [ticks, count] = [picked(), document.querySelector("#picked output")];
+  for (const box of document.querySelectorAll("#picks [name=job]")) box.checked = ticks.has(box.value);
+  if (count) count.value = ticks.size ? `${ticks.size} ticked, on all pages` : "";
+}
+
+const picks = document.querySelector("#picks");
+picks?.addEventListener("change", ({ target }) => {
+  const ticks = picked();
+  target.checked ? ticks.add(target.value) : ticks.delete(target.value);
+  pick(ticks);
+});
+picks?.addEventListener("reset", () => pick([]));
+picks?.addEventListener("formdata", ({ formData }) => {
+  formData.delete("job");
+  for (const id of picked()) formData.append("job", id);
 });
 
 function showLocalTimes(root) {
@@ -70,10 +44,11 @@ function showLocalTimes(root) {
   }
 }
 
-// Change only what differs, so that focus, ticks, open details and loaded plots all stay.
+// Change only what differs, so that focus, open details, forms and loaded plots all stay.
 function morph(old, fresh) {
   if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
   if (old.nodeType !== Node.ELEMENT_NODE) return void (old.data === fresh.data || (old.data = fresh.data));
+  if (old.hasAttribute("data-kept")) return void (old.hidden = fresh.hidden);
   for (const { name } of [...old.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
@@ -86,14 +61,14 @@ async function refresh() {
   if (response.redirected || response.status === 404) return location.reload();
   if (!response.ok) throw new Error(UNREACHABLE);
   const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main");
-  const ticked = [...document.querySelectorAll("input:checked")].map((input) => input.id);
   showLocalTimes(fresh);
   morph(document.querySelector("main"), fresh);
-  for (const id of ticked) document.getElementById(id)?.setAttribute("checked", "");
+  pick(picked());
   if (notice.textContent === UNREACHABLE) tell("");
 }
 
 showLocalTimes(document);
+pick(picked());
 while (document.querySelector("[data-live]")) {
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLISECONDS));
   if (!document.hidden) await refresh().catch(() => tell(UNREACHABLE));
