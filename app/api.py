@@ -22,8 +22,8 @@ from app.jobs import worker_routes as workers
 from app.operations import routes as operations
 from app.operations.caretaker import take_care
 from app.operations.metrics import RequestTimer, registry_for
-from app.pages import routes as pages
 from app.pages import forms, sessions
+from app.pages import routes as pages
 from app.pages.rendering import FOLDER, answer_to
 from app.services import Services
 from app.studies import routes as studies

@@ -5,6 +5,7 @@ from fastapi import APIRouter, Path, Response
 from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
+from app.http.addresses import saved_as
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import IdempotencyKey, Links, PageQuery, Wait
 from app.jobs.service import no_result
@@ -13,7 +14,6 @@ from app.storage.queries import Paging
 from flatness.errors import FlatnessError
 from flatness.reports.checks import junit, markdown
 from flatness.reports.findings import sides_sentence
-from app.http.addresses import saved_as
 from flatness.schema.service import Baseline, BaselineName, BaselineRequest, Check, CheckRequest, Page
 
 router = APIRouter(prefix="/v1", tags=["checks"])
@@ -57,7 +57,9 @@ def report_check(
     outcome = check.result or (check.error and FlatnessError.from_problem(check.error).seen_at(check.url).problem)
     if outcome is None:
         raise no_result(f"The check is {check.status}")
-    return Response(write(outcome, check.labels), 200, saved_as(f"check of {check.checkpoint_name}", format), media_type)
+    return Response(
+        write(outcome, check.labels), 200, saved_as(f"check of {check.checkpoint_name}", format), media_type
+    )
 
 
 @router.get("/checks/{check_id}/plot.{format}", **PLOT)

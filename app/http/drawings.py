@@ -30,7 +30,9 @@ class Drawing:
 
     async def of(self, subject: "Subject | Callable[[Database], Subject]", title: str) -> Response:
         """What is large is given as a function that reads it."""
-        image = await self.services.workshop.made(self.request, _drawn, subject, self.format, self.theme, self.narrow, title)
+        image = await self.services.workshop.made(
+            self.request, _drawn, subject, self.format, self.theme, self.narrow, title
+        )
         headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
         headers |= saved_as(title, self.format)
         return Response(image, headers=headers, media_type=MEDIA_TYPES[self.format])
@@ -39,7 +41,9 @@ class Drawing:
 def _drawn(database: Database, subject: Any, image_format: str, theme: str, narrow: bool, title: str) -> bytes:
     from flatness.reports.plots.drawing import rendered  # only the workshop's processes need matplotlib
 
-    return rendered(subject(database) if callable(subject) else subject, image_format, theme, narrow=narrow, title=title)
+    return rendered(
+        subject(database) if callable(subject) else subject, image_format, theme, narrow=narrow, title=title
+    )
 
 
 DrawingQuery = Annotated[Drawing, Depends()]

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.access.tokens import Caller, Tokens
 from app.http.addresses import mount_under_prefix, path_of
 from app.http.lanes import urgently
-from app.http.problems import EXPECTED, as_answer, problem_response
+from app.http.problems import EXPECTED, as_answer
 from app.storage.files import Files
 from flatness.errors import FlatnessError
 from flatness.limits import JSON_BYTES, JSON_DEPTH, OUTCOME_BYTES
@@ -28,7 +28,9 @@ HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Refe
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, tokens: Tokens, files: Files, answer_to: Callable[[Request, FlatnessError], Response]) -> None:
+    def __init__(
+        self, app: ASGIApp, tokens: Tokens, files: Files, answer_to: Callable[[Request, FlatnessError], Response]
+    ) -> None:
         self._app, self._tokens, self._files, self._answer_to = app, tokens, files, answer_to
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -15,7 +15,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.routing import Match
 
-from app.http.addresses import path_of
 from flatness.errors import FlatnessError, ProblemDetails, disk_full, last_line
 from flatness.schema.requests import invalid_request
 

@@ -5,7 +5,6 @@ They are made in processes of their own, as a thread would hold the GIL against 
 
 import asyncio
 import hashlib
-from contextlib import suppress
 import multiprocessing
 import os
 import pickle
@@ -15,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import cache
 from typing import Any
 

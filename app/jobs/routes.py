@@ -1,4 +1,3 @@
-from collections import Counter
 from functools import partial
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import Links, PageQuery, Wait
 from app.jobs.reports import are_small, measurement_json, ranking_json
 from app.jobs.service import no_result
-from app.services import Served, Services
+from app.services import Served
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import Measurement
 from flatness.schema.service import Job, JobRequest, LandscapeRequest, Page, Status

@@ -39,7 +39,9 @@ def chart_of(history: History, series: Series) -> Chart:
         for place, f in series.findings.items()
     ]
     marked = [0.0, *(level for level in (lowest, highest) if abs(height(level) - height(0)) > 14)]
-    ticks = {number(series.figure, level, change=series.is_a_change) if level else "0": height(level) for level in marked}
+    ticks = {
+        number(series.figure, level, change=series.is_a_change) if level else "0": height(level) for level in marked
+    }
     return Chart(series, points, ticks, across(history, 0.5))
 
 

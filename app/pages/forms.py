@@ -65,7 +65,10 @@ def set_baseline(viewer: Viewer, _: Writer, services: Served, name: str = "", ch
 
 
 def _like(work: Job | Check) -> dict[str, str]:
-    values = filled_from(work.settings) | {"checkpoint": work.checkpoint, "dataset": f"{work.dataset}/{work.settings.split}"}
+    values = filled_from(work.settings) | {
+        "checkpoint": work.checkpoint,
+        "dataset": f"{work.dataset}/{work.settings.split}",
+    }
     if isinstance(work.settings, LandscapeSettings):
         values["direction"] = work.settings.direction
     if isinstance(work, Job):
@@ -74,12 +77,19 @@ def _like(work: Job | Check) -> dict[str, str]:
 
 
 def _form(
-    viewer: SignedIn, services: Services, template: str, values: dict[str, str], runs: list[str] | None = None, **more: object
+    viewer: SignedIn,
+    services: Services,
+    template: str,
+    values: dict[str, str],
+    runs: list[str] | None = None,
+    **more: object,
 ) -> Response:
     uploads = services.checkpoints.list(viewer.project, Paging(LISTED))
     checkpoints = {each.id: each for each in uploads.items}
     for wanted in {*(runs or ()), values.get("checkpoint") or ""} - {"", *checkpoints}:
-        checkpoints |= {each.id: each for each in services.checkpoints.list(viewer.project, Paging(1, None, wanted)).items}
+        checkpoints |= {
+            each.id: each for each in services.checkpoints.list(viewer.project, Paging(1, None, wanted)).items
+        }
     stored = services.datasets.list(viewer.project, Paging(LISTED))
     splits = [f"{each.name}/{each.split}" for each in stored.items]
     splits += [f"{name}/{split}" for split in ("test", "train") for name in BUILT_IN]
@@ -93,7 +103,8 @@ def _form(
         more_checkpoints=uploads.next,
         splits=dict.fromkeys([*splits, *filter(None, [values.get("dataset")])]),
         more_splits=stored.next,
-        measures=dict.fromkeys(MEASURES[1:], False) | dict.fromkeys(values.get("measures", ", ".join(DEFAULT_MEASURES)).split(", ")[1:], True),
+        measures=dict.fromkeys(MEASURES[1:], False)
+        | dict.fromkeys(values.get("measures", ", ".join(DEFAULT_MEASURES)).split(", ")[1:], True),
         common_fields=options,
         measure_fields=[*fields_of(Settings, but=(*SHOWN_FIRST, *Options.model_fields))],
         **more,

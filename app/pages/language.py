@@ -20,7 +20,10 @@ LABELS = {
     **{name: figure.title for name, figure in FIGURES.items()},
     **{name: f"{FIGURES[whole].title} of a class" for name, whole in BY_CLASS.items()},
 }
-FIELDS = {*LABELS, *(name for model in (StudyRequest, LandscapeRequest, DatasetUpload, Policy) for name in model.model_fields)}
+FIELDS = {
+    *LABELS,
+    *(name for model in (StudyRequest, LandscapeRequest, DatasetUpload, Policy) for name in model.model_fields),
+}
 # Advice that names a command or an endpoint, and what the pages offer in its place.
 ADVICE = {
     r" ?\((?:--|POST |PUT |FLATNESS_)[^)]*\)": "",
@@ -31,7 +34,7 @@ ADVICE = {
     r"Set it with `flatness baselines set.*": "Set it under Baselines.",
     r"Give `--baseline FILE`.*": "Choose a baseline, or set a limit under Policy.",
     r"`flatness (study|measure) --epsilon auto`.*": "A job with the Epsilon auto finds one.",
-    r"Name the code that builds the model with `--architecture`?.*": "Export the model as TorchScript or with torch.export.",
+    r"Name the code that builds the model.*": "Export the model as TorchScript or with torch.export.",
     r"with `replace=true`": "by ticking `replace`",
     r"`ignore_temperature = true`": "`ignore_temperature`",
     r"Start one with `flatness worker`": "Ask whoever runs this server to start one",

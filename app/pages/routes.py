@@ -35,7 +35,9 @@ def jobs(viewer: Viewer, paging: PageQuery, services: Served, status: Status | N
 
 @router.get("/jobs/compare")
 async def compare_jobs(
-    viewer: Viewer, services: Served, job: Annotated[list[str], Query(max_length=100)] = []  # noqa: B006
+    viewer: Viewer,
+    services: Served,
+    job: Annotated[list[str], Query(max_length=100)] = [],  # noqa: B006
 ) -> Response:
     found = await run_in_threadpool(services.jobs.named, viewer.project, job[:MOST_COMPARED])
     done = {name: each for name, each in found.items() if each.result}
@@ -46,7 +48,9 @@ async def compare_jobs(
     words = {"notes": [], "tables": [unranked(done)]}
     if not obstacles and kinds == {"measure"}:
         named, is_small = {name: each.id for name, each in done.items()}, are_small(done.values())
-        words = json.loads(await services.workshop.made(viewer.request, ranked, viewer.project, named, is_small=is_small))
+        words = json.loads(
+            await services.workshop.made(viewer.request, ranked, viewer.project, named, is_small=is_small)
+        )
     return shown(obstacles=obstacles, differing=table, **words)
 
 
@@ -110,7 +114,9 @@ def checkpoints(viewer: Viewer, paging: PageQuery, services: Served) -> Response
 @router.get("/checkpoints/{checkpoint_id}")
 def checkpoint(checkpoint_id: str, viewer: Viewer, paging: PageQuery, services: Served) -> Response:
     found = services.checkpoints.get(viewer.request.state.caller, checkpoint_id)
-    return viewer.render("checkpoint", checkpoint=found, page=services.jobs.list(viewer.project, paging, None, found.id))
+    return viewer.render(
+        "checkpoint", checkpoint=found, page=services.jobs.list(viewer.project, paging, None, found.id)
+    )
 
 
 @router.get("/datasets")

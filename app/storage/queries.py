@@ -72,7 +72,11 @@ def _mentions(table: Any, word: str) -> ColumnElement[bool]:
 
         return [
             *(column.icontains(word, autoescape=True) for column in columns(NAMES)),
-            *(column.startswith(word.lower(), autoescape=True) for column in columns(HASHES) if len(word) >= 6 and owner is not TokenRow),
+            *(
+                column.startswith(word.lower(), autoescape=True)
+                for column in columns(HASHES)
+                if len(word) >= 6 and owner is not TokenRow
+            ),
             *(cast(column, Text).icontains(text, autoescape=True) for column in columns(LABELS) for text in in_json),
         ]
 

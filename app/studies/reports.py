@@ -76,5 +76,8 @@ async def words_of(request: Request, standing: Standing) -> dict[str, Any]:
 
 def _as_words(database: Database, reading: Reading) -> bytes:
     result = reading(database)
-    sentence, tables = result.runs and study_sentence(result), [each._asdict() for each in study_tables(result) if each.rows]
+    sentence, tables = (
+        result.runs and study_sentence(result),
+        [each._asdict() for each in study_tables(result) if each.rows],
+    )
     return to_json({"sentence": sentence, "notes": [*study_notes(result)], "tables": tables, "version": reading.tag})

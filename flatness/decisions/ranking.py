@@ -15,7 +15,17 @@ from flatness.statistics import Mean, paired_share
 
 MOST_PAIRED = 12
 # The options that change which figures there are, or their luck, and not what any of them means.
-INCIDENTAL = ("seed", "measures", "precision", "sweeps", "monte_carlo_error", "max_sweeps", "epsilons", "average_radii", "worst_radii")
+INCIDENTAL = (
+    "seed",
+    "measures",
+    "precision",
+    "sweeps",
+    "monte_carlo_error",
+    "max_sweeps",
+    "epsilons",
+    "average_radii",
+    "worst_radii",
+)
 CLEAN = ("clean_error", "clean_loss")  # the figures that saturation leaves alone
 
 

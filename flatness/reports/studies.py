@@ -17,8 +17,10 @@ def study_tables(study: StudyResult) -> Iterator[Table]:
     rows = []
     for entry in study.checkpoints:
         cells = [number(f, getattr(getattr(entry.test, f, None), "value", None)) for f in figures]
-        held_out = entry.held_out and entry.held_out.robust_loss.value
-        rows.append((entry.name, *cells, *(number("", each) for each in (entry.robust_loss_gap, held_out)), _mark(study, entry)))
+        held_out = entry.held_out.robust_loss.value if entry.held_out else None
+        rows.append(
+            (entry.name, *cells, *(number("", each) for each in (entry.robust_loss_gap, held_out)), _mark(study, entry))
+        )
     title = f"On {conditions(tests[0].settings)}" if tests else "Checkpoints"
     yield Table(title, ("Checkpoint", *(TITLES[f] for f in figures), "Gap", "Held-out loss", "Note"), rows)
     for table in _over_runs(study, figures):

@@ -15,7 +15,17 @@ TITLES = {name: figure.title for name, figure in FIGURES.items()} | {
     "clean_average_flatness": "Clean average-case flatness",
     "clean_worst_flatness": "Clean worst-case flatness",
 }
-NAMED_IN_CONDITIONS = ("split", "held_out", "examples", "norm", "epsilon", "auto_epsilon", "loss", "scaling", "temperature")
+NAMED_IN_CONDITIONS = (
+    "split",
+    "held_out",
+    "examples",
+    "norm",
+    "epsilon",
+    "auto_epsilon",
+    "loss",
+    "scaling",
+    "temperature",
+)
 CLASSES_SHOWN = 12
 NOTABLE_SHORTFALL = {"loss": 0.01, "error": 0.01, "flatness": 0.03}  # of the figure
 
@@ -77,7 +87,13 @@ def particulars(settings: ResolvedOptions) -> dict[str, str]:
 def result_tables(result: Result) -> Iterator[Table]:
     estimates = {figure: getattr(result, figure) for figure in FIGURES}
     rows = [
-        (TITLES[f], number(f, e.value), interval(f, e), number(f, getattr(e, "shortfall", None), change=True), _meaning(f, result))
+        (
+            TITLES[f],
+            number(f, e.value),
+            interval(f, e),
+            number(f, getattr(e, "shortfall", None), change=True),
+            _meaning(f, result),
+        )
         for f, e in estimates.items()
         if e
     ]

@@ -7,7 +7,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, Wr
 
 from flatness.errors import FlatnessError, nearest
 
-
 NEEDS = {
     **dict.fromkeys(("int_parsing", "int_from_float", "int_type"), "a whole number"),
     **dict.fromkeys(("float_parsing", "float_type", "finite_number"), "a number"),
@@ -70,7 +69,11 @@ def _plainly(error: Mapping[str, Any]) -> str:
     if kind == "string_pattern_mismatch":
         return f"{typed} is empty, too long, or has a character that is not allowed here"
     message: str = error["msg"]
-    return "It is required" if kind == "missing" else message.removeprefix("Value error, ").replace("Input should", "It must")
+    return (
+        "It is required"
+        if kind == "missing"
+        else message.removeprefix("Value error, ").replace("Input should", "It must")
+    )
 
 
 def one_of(choices: Any) -> BeforeValidator:

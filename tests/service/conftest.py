@@ -1,19 +1,27 @@
 """Real servers, workers, Redis and PostgreSQL. Tests that need a program skip where it is not installed."""
 
+import copy
 import itertools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
 
 from benchmarks.cluster import Cluster, Part, eventually, free_port, postgres_programs
 from flatness.client.client import Client
+from flatness.schema.datasets import BUILT_IN
 from flatness.schema.service import JobRequest
+from tests.inputs.forms import parquet
 from tests.material import ROOT, TEST_DATA
 
 _numbers = itertools.count()
@@ -57,9 +65,65 @@ def run_flatness(*arguments, env=None, cwd=None):
 
 
 @pytest.fixture(scope="session")
-def service():
+def hub(tmp_path_factory, fashion):
+    """The hub's file for Fashion-MNIST, served from this machine."""
+    source, folder = BUILT_IN["fashion-mnist"], tmp_path_factory.mktemp("hub")
+    file = (
+        folder / f"datasets/{source.repository}/resolve/{source.revision}" / "fashion_mnist/test-00000-of-00001.parquet"
+    )
+    file.parent.mkdir(parents=True)
+    file.write_bytes(parquet(fashion[0][:30], fashion[1][:30]))
+
+    class Handler(SimpleHTTPRequestHandler):
+        def end_headers(self):
+            self.send_header("ETag", '"0123456789"')
+            self.send_header("X-Repo-Commit", source.revision)
+            super().end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def data(fashion):
+    return fashion[0][:1000, :, ::2, ::2].copy(), fashion[1][:1000]
+
+
+@pytest.fixture(scope="session")
+def runs(data):
+    """Four seeds of a linear model, which measures in no time."""
+    images, labels, models = torch.from_numpy(data[0]) / 255, torch.from_numpy(data[1]).long(), []
+    for seed in range(4):
+        torch.manual_seed(seed)
+        models.append(model := nn.Sequential(nn.Flatten(), nn.Linear(196, 10)))
+        optimiser = torch.optim.Adam(model.parameters(), 0.02)
+        for _ in range(100):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(images), labels).backward()
+            optimiser.step()
+    return models
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model, name, scale=1.0, shunned=None):
+        model = copy.deepcopy(model)
+        for parameter in model.parameters():
+            parameter.data *= scale
+        if shunned is not None:
+            model[1].bias.data[shunned] -= 2
+        torch.jit.script(model).save(tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def service(hub):
     """`flatness serve`, as it comes."""
-    with cluster_of("embedded").serve() as cluster:
+    with cluster_of("embedded").serve(environment=hub) as cluster:
         yield stocked(cluster)
 
 

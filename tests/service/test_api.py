@@ -1,10 +1,8 @@
 import re
 import subprocess
 import sys
-import threading
 import zipfile
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -14,9 +12,7 @@ from app.operations.backup import back_up, restore
 from app.storage.database import Database
 from app.storage.tables import Row
 from benchmarks.cluster import TOKEN, Cluster, free_port
-from flatness.schema.datasets import BUILT_IN
 from flatness.service.settings import ServerSettings
-from tests.inputs.forms import parquet
 from tests.material import TEST_DATA, TRAIN_DATA, refused
 from tests.service.conftest import cluster_of, member, run_flatness, stocked, submit
 
@@ -140,38 +136,14 @@ def test_schemathesis_finds_no_failure_and_no_departure_from_the_schema(tmp_path
         assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 100
 
 
-@pytest.fixture
-def hub(tmp_path, fashion):
-    """The hub's file for Fashion-MNIST, served from this machine."""
-    source = BUILT_IN["fashion-mnist"]
-    file = (
-        tmp_path
-        / "hub"
-        / f"datasets/{source.repository}/resolve/{source.revision}"
-        / "fashion_mnist/test-00000-of-00001.parquet"
-    )
-    file.parent.mkdir(parents=True)
-    file.write_bytes(parquet(fashion[0][:30], fashion[1][:30]))
-
-    class Handler(SimpleHTTPRequestHandler):
-        def end_headers(self):
-            self.send_header("ETag", '"0123456789"')
-            self.send_header("X-Repo-Commit", source.revision)
-            super().end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path / "hub")) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        server.shutdown()
-
-
-def test_a_built_in_dataset_is_fetched_once_and_an_absent_hub_is_named(hub, late):
+def test_a_built_in_dataset_is_fetched_once_and_an_absent_hub_is_named(service, hub, late):
     absent = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    with Cluster().serve(workers=0, environment=hub) as cluster:
-        submit(cluster.client, late, dataset="FashionMNIST")
-        assert cluster.client.datasets.get("fashion-mnist").examples == 30
-        with refused("hub_unreachable", "flatness datasets upload cifar10"):
-            submit(cluster.client, late, dataset="CIFAR-10")
+    client = member(service)
+    submit(client, late, dataset="FashionMNIST", measures="robust_loss", epsilon=0)
+    assert client.datasets.get("fashion-mnist").examples == 30
+    with refused("hub_unreachable", "flatness datasets upload cifar10"):
+        submit(client, late, dataset="CIFAR-10")
+    with Cluster() as cluster:
         local = partial(run_flatness, "measure", late, "--measures=robust_loss", "--examples=8", "--dataset")
         assert "ε = 0.1" in local("fashion-mnist", env=cluster.environment() | hub).stdout
         assert "flatness datasets fill mnist FILE" in local("mnist", env=cluster.environment() | absent).stderr

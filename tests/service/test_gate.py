@@ -1,13 +1,11 @@
 """The gate's conclusions, which must be the same from the library and from a server."""
 
-import copy
 import re
 import shutil
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from torch import nn
 
 import flatness
 from flatness.decisions.gate.local import LocalBaselines
@@ -16,40 +14,6 @@ from tests.material import refused
 from tests.service.conftest import member
 
 LOSSES = {"measures": "robust_loss", "epsilon": 0.01, "examples": 256, "precision": "float32"}
-
-
-@pytest.fixture(scope="module")
-def data(fashion):
-    return fashion[0][:1000, :, ::2, ::2].copy(), fashion[1][:1000]
-
-
-@pytest.fixture(scope="module")
-def runs(data):
-    """Four seeds of a linear model, which measures in no time."""
-    images, labels, models = torch.from_numpy(data[0]) / 255, torch.from_numpy(data[1]).long(), []
-    for seed in range(4):
-        torch.manual_seed(seed)
-        models.append(model := nn.Sequential(nn.Flatten(), nn.Linear(196, 10)))
-        optimiser = torch.optim.Adam(model.parameters(), 0.02)
-        for _ in range(100):
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimiser.step()
-    return models
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(model, name, scale=1.0, shunned=None):
-        model = copy.deepcopy(model)
-        for parameter in model.parameters():
-            parameter.data *= scale
-        if shunned is not None:
-            model[1].bias.data[shunned] -= 2
-        torch.jit.script(model).save(tmp_path / name)
-        return tmp_path / name
-
-    return save
 
 
 @pytest.fixture(params=["library", "server"])
