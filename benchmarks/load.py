@@ -221,12 +221,15 @@ def flood(cluster: Cluster) -> None:
 
 
 def pages(cluster: Cluster) -> None:
-    """Every page and listing, with 10,000 stored jobs."""
-    client, models = cluster.serve().client, [export(epoch, cluster.folder) for epoch in (30, 100)]
+    """Every page and listing, with 10,000 stored jobs and a study of 1000 checkpoints."""
+    client, models = cluster.serve(workers=0).client, [export(epoch, cluster.folder) for epoch in (30, 100)]
+    study, _ = large_study(cluster, client, a_report(cluster), 990)
+    cluster.add_worker()
     job = client.jobs.wait(submitted(cluster, 1, 1000)[0]).id
     client.baselines.set("main", models[0])
     client.check(models[1], "fashion-mnist", baseline="main", examples=256)
-    client.study(models, "fashion-mnist", examples=256)
+    client.studies.cancel(study)
+    cluster.parts["worker"].kill(with_descendants=True)
     with Database(cluster.database or f"sqlite:///{cluster.data_dir}/flatness.sqlite").write() as session:
         stored = dict(session.execute(select(JobRow.__table__).filter_by(id=job)).mappings().one())
         session.execute(
@@ -234,19 +237,23 @@ def pages(cluster: Cluster) -> None:
             [stored | {"id": f"{job[:14]}{number:010x}", "fingerprint": None} for number in range(10_000)],
         )
     cluster.http.post("/sign-in", data={"token": TOKEN})
-    check, study = next(client.checks.list()).id, next(client.studies.list()).id
+    check, checkpoint = next(client.checks.list()).id, client.jobs.get(job).checkpoint
     both = ["jobs", "jobs?status=failed", f"jobs/{job}", "checks", f"checks/{check}", "baselines", "baselines/main"]
-    both += ["studies", f"studies/{study}", "datasets"]
+    both += ["studies", "datasets", "checkpoints", f"checkpoints/{checkpoint}", "jobs?q=none", "studies?q=epoch-99"]
     paths = [f"{prefix}/{path}" for prefix in ("", "/v1") for path in both] + [
-        "/jobs/new",
+        *("/jobs/new", "/checks/new", "/studies/new", "/baseline"),
+        *(f"/studies/{study}", f"/studies/{study}?start=900", f"/v1/studies/{study}?result=false"),
         "/v1/jobs?limit=200",
         "/metrics",
     ]
-    slowest = {
-        path: max(timed(lambda p: cluster.http.get(p).raise_for_status(), path)[1] for _ in range(5)) for path in paths
-    }
-    heading("The three slowest", "Slowest of five calls, ms")
-    for path in sorted(slowest, key=slowest.__getitem__)[:-4:-1]:
+    slowest: dict[str, float] = {}
+    for _ in range(2):  # before the study's summary is made, and after
+        for path in paths * 3:
+            seconds = timed(lambda path: cluster.http.get(path).raise_for_status(), path)[1]
+            slowest[path] = max(seconds, slowest.get(path, 0))
+        eventually(lambda: "Rows 1 to" in cluster.http.get(f"/studies/{study}").text)
+    heading("The five slowest", "Slowest of six calls, ms")
+    for path in sorted(slowest, key=slowest.__getitem__)[:-6:-1]:
         row([path, f"{slowest[path] * 1e3:.0f}"])
 
 

@@ -7,6 +7,7 @@ from flatness.reports.wording import number
 from flatness.schema.checks import Finding
 from flatness.schema.service import Check
 
+REACH = 4  # of an axis, in units of what is allowed
 TOP, BOTTOM = 10, 130  # pixels. Across, all is in percent.
 
 
@@ -29,10 +30,12 @@ class Chart(NamedTuple):
 
 def chart_of(history: History, series: Series) -> Chart:
     levels = [level for each in series.findings.values() for level in (0, each.low, each.high, each.allowed)]
-    lowest, highest = min(levels), max(levels)
+    # One gross change must not flatten all the others, so it stays at the edge.
+    reach = REACH * max(max(each.allowed, (each.high - each.low) / 2) for each in series.findings.values())
+    lowest, highest = max(min(levels), -reach), min(max(levels), reach)
 
     def height(level: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (level - lowest) / (highest - lowest or 1), 1)
+        return round(BOTTOM - (BOTTOM - TOP) * (min(max(level, lowest), highest) - lowest) / (highest - lowest or 1), 1)
 
     points = [
         Point(history.checks[place], f, across(history, place + 0.5), *map(height, (f.value, f.low, f.high, f.allowed)))

@@ -9,18 +9,15 @@ from app.jobs.reports import ranking_json
 from app.pages.language import label_of
 from app.storage.database import Database
 from flatness.decisions.fingerprint import differences
-from flatness.decisions.ranking import INCIDENTAL
 from flatness.reports.rankings import SHOWN, ranking_notes, ranking_tables
-from flatness.reports.wording import TITLES, Table, number, typed, with_interval
-from flatness.schema.rankings import OWN, Ranking
+from flatness.reports.wording import TITLES, Table, number, typed, what_differs, with_interval
+from flatness.schema.rankings import Ranking
 from flatness.schema.results import Landscape
 from flatness.schema.service import Job
 
-HARMLESS = {*OWN, *INCIDENTAL, "the search's precision", "points", "directions"}
 
-
-def differing(jobs: Mapping[str, Job]) -> tuple[Table, list[str]]:
-    """A row for each job, and those of its columns that keep the jobs from being compared."""
+def differing(jobs: Mapping[str, Job]) -> tuple[Table, str]:
+    """A row for each job, and what keeps the jobs from being compared."""
     results: list[Any] = [job.result for job in jobs.values()]
     names = differences(results)
 
@@ -36,7 +33,7 @@ def differing(jobs: Mapping[str, Job]) -> tuple[Table, list[str]]:
 
     rows = [(title, *(cell(job, job.result, name) for name in names)) for title, job in jobs.items()]
     table = Table("What differs", ("Job", *map(label_of, names)), rows if names else [])
-    return table, [label_of(name).lower() for name in names if name not in HARMLESS]
+    return table, what_differs(results)
 
 
 def unranked(jobs: Mapping[str, Job]) -> Table:

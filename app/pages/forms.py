@@ -34,6 +34,8 @@ def new_check(
 ) -> Response:
     names = [each.name for each in services.baselines.list(viewer.project, Paging(LISTED)).items]
     values, runs = {"checkpoint": checkpoint, "baseline": baseline or next(iter(names), "")}, []
+    for latest in services.checks.list(viewer.project, Paging(1), values["baseline"] or None).items:
+        values["dataset"] = _like(latest)["dataset"]
     if like:
         check = services.checks.get(viewer.project, like)
         runs = [] if check.baseline_name else [run.checkpoint for run in check.baseline_runs]

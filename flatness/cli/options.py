@@ -29,7 +29,7 @@ Device = Annotated[
     str | None, Option(help="cpu or cuda:N. Default: a GPU if there is one. On a server, cuda asks for one.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
-Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw the result into a .png or .svg file.")]
+Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw the result into a .png, .svg or .pdf file.")]
 LabelPairs = Annotated[
     list[str] | None, Option("--label", metavar="KEY=VALUE", help="Such as commit=4e1f. Repeatable.")
 ]

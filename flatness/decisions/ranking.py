@@ -9,23 +9,11 @@ import numpy as np
 from flatness.decisions.fingerprint import differences
 from flatness.errors import FlatnessError, ProblemDetails
 from flatness.schema.figures import FIGURES, Estimate
-from flatness.schema.rankings import OWN, PAIRED, Difference, RankedModel, Ranking
+from flatness.schema.rankings import INCIDENTAL, OWN, PAIRED, Difference, RankedModel, Ranking
 from flatness.schema.results import Measurement, Result
 from flatness.statistics import Mean, paired_share
 
 MOST_PAIRED = 12
-# The options that change which figures there are, or their luck, and not what any of them means.
-INCIDENTAL = (
-    "seed",
-    "measures",
-    "precision",
-    "sweeps",
-    "monte_carlo_error",
-    "max_sweeps",
-    "epsilons",
-    "average_radii",
-    "worst_radii",
-)
 CLEAN = ("clean_error", "clean_loss")  # the figures that saturation leaves alone
 
 

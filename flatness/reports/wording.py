@@ -1,12 +1,14 @@
 """How figures are named and written wherever people read them: tables, reports, plots and pages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from flatness.decisions.fingerprint import differences
 from flatness.decisions.saturation import epsilon_text, saturation
 from flatness.schema.checks import BY_CLASS, Finding
 from flatness.schema.choices import LOSSES, NORMS, SCALINGS
-from flatness.schema.figures import FIGURES, Estimate, figures_of
+from flatness.schema.figures import FIGURES, ClassFigures, Estimate, figures_of
+from flatness.schema.rankings import INCIDENTAL, OWN
 from flatness.schema.results import Landscape, Result
 from flatness.schema.settings import NORMALIZATIONS, Normalization, ResolvedLandscapeSettings, ResolvedOptions
 
@@ -26,6 +28,7 @@ NAMED_IN_CONDITIONS = (
     "scaling",
     "temperature",
 )
+WORDS = {"epsilon": "ε", "average_radius": "average-case radius", "worst_radius": "worst-case radius"}
 CLASSES_SHOWN = 12
 NOTABLE_SHORTFALL = {"loss": 0.01, "error": 0.01, "flatness": 0.03}  # of the figure
 
@@ -84,6 +87,16 @@ def particulars(settings: ResolvedOptions) -> dict[str, str]:
     return {name: f"{len(value)} names" if name == "classes" else typed(name, value) for name, value in given.items()}
 
 
+def what_differs(results: Sequence[Result | Landscape], *ignored: str) -> str:
+    """All that keeps the results from being compared."""
+    harmless = (*OWN, *INCIDENTAL, "the search's precision", *ignored)
+    return ", ".join(WORDS.get(name, name.replace("_", " ")) for name in differences(results) if name not in harmless)
+
+
+def weakest_first(classes: Iterable[ClassFigures]) -> list[ClassFigures]:
+    return sorted(classes, key=lambda each: (-each.robust_error.low, -each.clean_error.low))
+
+
 def result_tables(result: Result) -> Iterator[Table]:
     estimates = {figure: getattr(result, figure) for figure in FIGURES}
     rows = [
@@ -132,7 +145,7 @@ def class_table(result: Result) -> Table:
     shown, figures, title = result.per_class, ("clean_error", "robust_error", "robust_loss"), "By class"
     if len(shown) > CLASSES_SHOWN:
         title = f"The {CLASSES_SHOWN} least robust of {len(shown)} classes"
-        shown = sorted(shown, key=lambda each: (-each.robust_error.low, -each.clean_error.low))[:CLASSES_SHOWN]
+        shown = weakest_first(shown)[:CLASSES_SHOWN]
     rows = [
         (e.name or str(e.label), str(e.examples), *(with_interval(f, getattr(e, f)) for f in figures)) for e in shown
     ]

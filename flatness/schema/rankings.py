@@ -15,6 +15,11 @@ OWN = (
     *(name for name in Decoding.model_fields if name != "split"),
     *("output", "classes", "fixed_layers", "temperature", "allow_chance"),
 )
+# The options that change which figures there are, or their luck, and not what any of them means.
+INCIDENTAL = (
+    *("seed", "measures", "precision", "sweeps", "monte_carlo_error", "max_sweeps", "auto_epsilon"),
+    *("epsilons", "average_radii", "worst_radii", "points", "directions", "surface"),
+)
 PAIRED = ("robust_error", "clean_error", "robust_loss", "clean_loss")
 
 

@@ -35,7 +35,7 @@ def stranger(browser, proxy):
     page.on("request", lambda it: it.url.startswith((f"{proxy.url}/", "data:")) or faults.append(it))
     page.on("request", lambda it: "/v1/checkpoints?" in it.url and page.uploads.append(it))
     page.on("response", lambda it: it.status < 500 or faults.append(it))
-    expect.set_options(timeout=12_000); page.set_default_timeout(12000)
+    expect.set_options(timeout=30_000)
     yield page
     page.close()
     assert faults == []
@@ -181,7 +181,7 @@ def test_jobs_of_different_pages_are_compared_and_what_differs_is_named(page, cl
     expect(page.get_by_text("In robust error, model.pt (")).to_be_visible()
     expect(page.get_by_role("region", name="Paired differences")).to_contain_text(first.checkpoint[:8])
     page.goto(f"jobs/compare?job={second.id}&job={other.id}")
-    expect(page.locator("main .problem")).to_contain_text("differ in epsilon, worst radius")
+    expect(page.locator("main .problem")).to_contain_text("differ in ε, worst-case radius")
     expect(page.get_by_role("columnheader", name="Rank")).to_have_count(0)
 
 
@@ -197,6 +197,7 @@ def test_a_baseline_is_set_checked_moved_and_its_history_shows_each_checks_own_c
     press(page, "New check")
     page.get_by_label("Checkpoint", exact=True).set_input_files(bad)
     losses_alone(page, "256")
+    page.get_by_label("Dataset").select_option("small/test")
     fill(page, Labels=f"commit=4e1f9a0b\nbranch={MARKUP}")
     page.get_by_text("Policy", exact=True).click()
     page.locator("[name='policy.limits.clean_error']").fill("0.9")

@@ -3,26 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flatness.decisions.fingerprint import differences
 from flatness.decisions.studies.runs import grouped
 from flatness.reports.plots.text import shortened
-from flatness.reports.wording import conditions
-from flatness.schema.rankings import OWN
+from flatness.reports.wording import conditions, what_differs
 from flatness.schema.results import Landscape, Result
 
-# These say how one model is fed, or which figures are taken, and not what a figure means.
-HARMLESS = (
-    *OWN,
-    *("measures", "epsilons", "average_radii", "worst_radii", "points", "surface", "auto_epsilon"),
-    "the search's precision",
-)
-WORDS = {"epsilon": "ε", "average_radius": "average-case radius", "worst_radius": "worst-case radius"}
 MOST_NAMED = 3
-
-
-def what_differs(results: list[Any], *ignored: str) -> str:
-    names = [name for name in differences(results) if name not in (*HARMLESS, *ignored)]
-    return ", ".join(WORDS.get(name, name.replace("_", " ")) for name in names)
 
 
 def captions_of(results: Mapping[str, Result | Landscape]) -> Iterator[str]:

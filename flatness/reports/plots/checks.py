@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from flatness.reports.findings import finding_name
 from flatness.reports.history import History, Series, history_of, short_name
-from flatness.reports.plots.captions import captions_of, what_differs
+from flatness.reports.plots.captions import captions_of
 from flatness.reports.plots.layout import is_narrow, panels
 from flatness.reports.plots.marks import keyed, reaches, rows_named, titled, whiskers
 from flatness.reports.plots.text import shortened
-from flatness.reports.wording import conditions
+from flatness.reports.wording import conditions, what_differs
 from flatness.schema.checks import BY_CLASS, Comparison
 from flatness.schema.service import Check
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from flatness.reports.plots.captions import captions_of, styles_of
 from flatness.reports.plots.layout import panels
 from flatness.reports.plots.marks import band, rows_named, titled, whiskers
-from flatness.reports.wording import CLASSES_SHOWN, TITLES
+from flatness.reports.wording import CLASSES_SHOWN, TITLES, weakest_first
 from flatness.schema.figures import ClassFigures, Estimate, figures_of
 from flatness.schema.results import Result
 
@@ -70,8 +70,7 @@ def _classes(figure: str, axes: Axes, results: Results) -> None:
     def name(each: ClassFigures) -> str:
         return f"{each.name} ({each.label})" if each.name else str(each.label)
 
-    classes = [each for result in results.values() for each in result.per_class]
-    classes.sort(key=lambda each: (-each.robust_error.low, -each.clean_error.low))
+    classes = weakest_first(each for result in results.values() for each in result.per_class)
     names = [*dict.fromkeys(map(name, classes))]
 
     def rows_of(result: Result) -> dict[str, Estimate | None]:
