@@ -1,5 +1,6 @@
 """A project's checkpoints. The server looks at an upload's archive, and never loads it."""
 
+from collections.abc import Collection
 from datetime import datetime
 
 from sqlalchemy import Select, select, update
@@ -43,6 +44,11 @@ class Checkpoints:
     def get(self, caller: Caller, sha256: str) -> Checkpoint:
         with self._database.read() as session:
             return self._shown(checkpoint_row(session, caller.project, sha256), to_an_admin=caller.role == "admin")
+
+    def among(self, project: str, hashes: Collection[str]) -> dict[str, Checkpoint]:
+        with self._database.read() as session:
+            rows = session.scalars(of_project(CheckpointRow, project).where(CheckpointRow.sha256.in_([*hashes])))
+            return {row.sha256: self._shown(row) for row in rows}
 
     def list(self, project: str, paging: Paging) -> Page[Checkpoint]:
         with self._database.read() as session:

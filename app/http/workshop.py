@@ -36,7 +36,7 @@ Recipe = Callable[..., bytes]
 class Workshop:
     def __init__(self, database: Database, database_url: str) -> None:
         self._database, self._url, self._lane = database, database_url, Lane(PROCESSES)
-        self._cached, self._lock, self._pool = OrderedDict[bytes, bytes](), threading.Lock(), _new_pool()
+        self._cached, self._lock, self._pool = OrderedDict[bytes, bytes](), threading.Lock(), cache(_new_pool)
         self._renewals: set[asyncio.Task[None]] = set()
 
     async def made(self, request: Request, recipe: Recipe, *arguments: Any, is_small: bool = False) -> bytes:
@@ -65,7 +65,8 @@ class Workshop:
     def close(self) -> None:
         for process in multiprocessing.active_children():
             process.terminate()
-        self._pool.shutdown(cancel_futures=True)
+        if self._pool.cache_info().currsize:
+            self._pool().shutdown(cancel_futures=True)
 
     def _recalled(self, key: bytes) -> bytes | None:
         with self._lock:
@@ -74,12 +75,12 @@ class Workshop:
             return self._cached.get(key)
 
     def _make(self, key: bytes, order: bytes) -> bytes:
-        pool = self._pool
+        with self._lock:
+            pool = self._pool()
         try:
             answer = pool.submit(_fill, self._url, order).result()
         except BrokenProcessPool:
-            with self._lock:
-                self._pool = _new_pool() if self._pool is pool else self._pool
+            self._pool.cache_clear()
             raise FlatnessError("busy", "The process that was making this answer was killed. Try again.", 503) from None
         return self._keep(key, answer)
 
@@ -92,7 +93,6 @@ class Workshop:
 
 
 def _new_pool() -> ProcessPoolExecutor:
-    """Its processes start when they are first needed."""
     return ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn"), _start)
 
 

@@ -15,7 +15,7 @@ from app.storage.database import Database
 from app.storage.files import needed_files
 from app.storage.queries import Paging, find, of_project, page_of, repeated
 from app.storage.tables import JobRow, StudyGivenRow, StudyJobRow, StudyRow
-from app.studies.roster import Roster, admit, jobs_of
+from app.studies.roster import Roster, admit, jobs_of, shown_names
 from app.studies.standing import Standing, standing_of
 from flatness.decisions.studies.members import no_data
 from flatness.decisions.studies.parts import plan_parts
@@ -74,6 +74,14 @@ class Studies:
     def standing(self, project: str, identifier: str) -> Standing:
         with self._database.read(snapshot=True) as session:
             return standing_of(session, find(session, StudyRow, project, identifier))
+
+    def uploads(self, project: str, identifier: str) -> dict[str, str]:
+        """The names of its checkpoints, by their ids."""
+        with self._database.read() as session:
+            study = find(session, StudyRow, project, identifier)
+            linked = select(StudyJobRow.name, JobRow.checkpoint).filter_by(study=study.id, part="test").join(JobRow)
+            keys: dict[str, str] = dict(session.execute(linked.order_by(StudyJobRow.id)).all())
+        return {keys[key]: name for key, name in shown_names(keys).items()}
 
     def list(self, project: str, paging: Paging) -> Page[Study]:
         with self._database.read() as session:
@@ -149,7 +157,12 @@ class Studies:
         for part, settings in plan_parts(Settings.of(request), *sizes, usual_epsilon(test.name)).items():
             dataset = train if train and part == "train" else test
             self._queue.require_modest(settings)
-            parts[part] = {"dataset": dataset.name, "dataset_sha256": dataset.sha256, "settings": settings.model_dump()}
+            parts[part] = {
+                "dataset": dataset.name,
+                "dataset_sha256": dataset.sha256,
+                "settings": settings.model_dump(),
+                "split": dataset.split,
+            }
         return parts
 
     def _train(self, project: str, request: StudyRequest, test: Dataset) -> Dataset | None:

@@ -51,6 +51,7 @@ def standing_of(session: Session, study: StudyRow) -> Standing:
     shown = Study(
         **{name: getattr(study, name) for name in ("id", "created", "name", "dataset", "open")},
         train_dataset=study.parts.get("train", {}).get("dataset"),
+        train_split=study.parts["train"].get("split", "train") if "train" in study.parts else None,
         settings=study.parts.get("test", {}).get("settings"),
         status=status,
         error=error.problem if error else None,

@@ -82,7 +82,7 @@ def coefficient(correlation: Correlation, estimate: Estimate) -> str:
 
 def _mark(study: StudyResult, entry: StudiedCheckpoint) -> str:
     if entry.error or entry.is_saturated:
-        return entry.error.title.lower() if entry.error else "saturated"
+        return "failed" if entry.error else "saturated"
     return ("best" if study.final else "lowest so far") * (entry.name == study.best)
 
 
@@ -90,7 +90,7 @@ def study_notes(study: StudyResult) -> Iterator[str]:
     """Why some checkpoints are not ranked."""
     for entry in study.checkpoints:
         if entry.error and (study.final or entry.error.code != "cancelled"):
-            yield f"{entry.name} failed. {entry.error.title}. {entry.error.detail}"
+            yield f"{entry.name}: {entry.error.code}: {entry.error.detail}"
     if len(study.runs) > 1 and any(entry.is_saturated for entry in study.checkpoints):
         yield "Where a run of a method is saturated, the method has means and contrasts of its errors alone."
     yield from saturation_notes({entry.name: entry.test for entry in study.checkpoints})

@@ -74,7 +74,7 @@ def typed(name: str, value: object) -> str:
         return ("\n" if name == "classes" else ", ").join(typed(name, each) for each in value)
     if isinstance(value, float):
         text = epsilon_text(value) if name.startswith("epsilon") else ""
-        return text if "/" in text else f"{value:.12g}"
+        return text if "/" in text else repr(value).removesuffix(".0")
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -164,9 +164,6 @@ def _meaning(figure: str, result: Result) -> str:
 def notes(result: Result | Landscape) -> Iterator[str]:
     yield from result.evidence.adjustments
     yield from result.provenance.fallbacks
-    if result.saturated:
-        yield _cost(result)
-        return
     average = getattr(result, "average_flatness", None)
     if average:
         missed = " The target was not reached within `max_sweeps`." if average.reached_target is False else ""
@@ -178,12 +175,8 @@ def notes(result: Result | Landscape) -> Iterator[str]:
         if estimate and shortfall and shortfall > max(NOTABLE_SHORTFALL[figure.kind] * abs(estimate.value), 1e-3):
             advice = " The preset `thorough` searches further." * (getattr(result.settings, "preset", "") == "fast")
             yield f"{figure.title} would rise by about {shortfall:.2g} with far more search.{advice}"
-    yield _cost(result)
-
-
-def _cost(result: Result | Landscape) -> str:
     passes, seconds = result.cost.gradient_passes_per_example, result.cost.seconds
-    return f"{passes:.0f} gradient passes an example took {seconds:.1f} s on {result.provenance.device}."
+    yield f"{passes:.0f} gradient passes an example took {seconds:.1f} s on {result.provenance.device}."
 
 
 def landscape_table(landscape: Landscape) -> Table:

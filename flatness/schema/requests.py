@@ -63,9 +63,13 @@ def invalid_request(errors: Iterable[Mapping[str, Any]]) -> FlatnessError:
 
 def _plainly(error: Mapping[str, Any]) -> str:
     """Pydantic's own words speak of its types, and quote regular expressions."""
-    kind, typed = error["type"], repr(error.get("input"))[:50]
+    kind, typed = error["type"], _brief(error.get("input"))
     if kind in NEEDS:
         return f"{typed} is not {NEEDS[kind].format(**error.get('ctx', {}))}"
+    if kind in ("too_short", "too_long"):
+        return ("Give at least {min_length}" if kind == "too_short" else "Give at most {max_length}").format(
+            **error["ctx"]
+        )
     if kind == "string_pattern_mismatch":
         return f"{typed} is empty, too long, or has a character that is not allowed here"
     message: str = error["msg"]
@@ -74,6 +78,10 @@ def _plainly(error: Mapping[str, Any]) -> str:
         if kind == "missing"
         else message.removeprefix("Value error, ").replace("Input should", "It must")
     )
+
+
+def _brief(value: object) -> str:
+    return repr(f"{value[:48]}…" if value[49:] else value) if isinstance(value, str) else repr(value)[:50]
 
 
 def one_of(choices: Any) -> BeforeValidator:
@@ -96,6 +104,6 @@ def explained(sentence: str) -> WrapValidator:
         try:
             return validate(value)
         except ValidationError:
-            raise ValueError(f"{repr(value)[:50]} is not {sentence}.") from None
+            raise ValueError(f"{_brief(value)} is not {sentence}.") from None
 
     return WrapValidator(read)

@@ -166,6 +166,7 @@ class Check(Work, Sides):
     labels: Labels
     settings: ResolvedSettings = Field(description="Of its first look.")
     policy: Policy
+    device: Device
     look: int = Field(description="The present one, from 1. The early look is 0.")
     candidate_job: str
     baseline_job: str | None
@@ -291,6 +292,7 @@ class Study(Work):
     name: str
     dataset: str = Field(description="Empty for a study of results that names none.")
     train_dataset: str | None = None
+    train_split: str | None = None
     settings: ResolvedSettings | None = Field(None, description="On test examples. None for a study of results.")
     open: bool
     checkpoints: int

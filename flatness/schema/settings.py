@@ -115,7 +115,7 @@ class Options(Request):
         description="For images in [0, 1], or auto. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2.",
     )
     auto_epsilon: bool = Field(
-        False, description="Halve `epsilon` until the model withstands it in part. `epsilon` auto sets this."
+        False, description="Halve `epsilon` until the model withstands it in part, as `epsilon` auto does."
     )
     loss: Annotated[str, one_of(LOSSES)] = Field("cross_entropy", description=f"One of: {', '.join(LOSSES)}.")
     scaling: Annotated[str, one_of(SCALINGS)] = Field(

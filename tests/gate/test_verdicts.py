@@ -170,7 +170,7 @@ def test_a_baseline_that_another_engine_measured_is_measured_again(monkeypatch, 
     [lambda model: model, lambda model: torch.jit.trace(model, torch.rand(2, 1, 28, 28)), torch.nn.Module.half],
 )
 def test_a_model_passes_against_its_own_export(network, late, export):
-    assert flatness.check(export(network), TEST_DATA, baseline=late, examples=128, epsilon=0.1).verdict == "passed"
+    assert flatness.check(export(network), TEST_DATA, baseline=late, examples=128, epsilon=0.02).verdict == "passed"
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def test_the_same_images_are_the_same_sample_in_every_form(sample_of, few, form)
 def test_the_same_images_give_the_same_figures(tmp_path, late, few):
     (tmp_path / "images.zip").write_bytes(FORMS["mixed modes"](*few))
     first, second = (flatness.measure(late, data, epsilon=0.1) for data in (few, tmp_path / "images.zip"))
-    assert first.result.model_dump(exclude={"cost"}) == second.result.model_dump(exclude={"cost"})
+    assert first.result.model_dump(
+        exclude={"cost": True, "per_class": {"__all__": {"name"}}}
+    ) == second.result.model_dump(exclude={"cost": True, "per_class": {"__all__": {"name"}}})
 
 
 def test_colour_images_keep_their_channels_in_order(sample_of):

@@ -24,7 +24,7 @@ def test_epsilon_is_a_number_or_a_fraction(typed):
         ({"epsilon": "0,03"}, "not a number"),
         ({"epsilon": "nan"}, "epsilon"),
         ({"epsilon": True}, "fraction"),
-        ({"epsilon": -0.1}, "greater than or equal to 0"),
+        ({"epsilon": -0.1}, "-0.1 is not 0 or more"),
         ({"epsilom": 0.1}, "Did you mean 'epsilon'"),
         ({"measures": ["avg_flatness"]}, "Did you mean 'average_flatness'"),
         ({"measures": "ab," * 300_000}, "at most 16"),

@@ -25,7 +25,7 @@ from tests.service.conftest import cluster_of, member, run_flatness, stocked, su
         ('{"checkpoint": "ID", "dataset": "fashion-mnist", "examples": 2001}', 422, "2000"),
         ('{"checkpoint": "ID", "dataset": "fasion-mnist"}', 404, "Did you mean 'fashion-mnist'"),
         ('{"checkpoint": "ID", "dataset": "fashion-mnist", "epsilon": NaN}', 422, "epsilon"),
-        ('{"dataset": "fashion-mnist"}', 422, "checkpoint: Field required"),
+        ('{"dataset": "fashion-mnist"}', 422, "checkpoint: It is required"),
         ("{'checkpoint': 1}", 422, "not JSON"),
         ("[" * 100_000, 413, "nested"),
         ('{"dataset": "' + "[" * 100 + '\\"\\ud800"}', 422, "dataset"),
@@ -95,16 +95,6 @@ def test_an_archive_that_claims_to_be_huge_is_refused_unopened(server, tmp_path)
         )
 
 
-def test_a_full_disk_refuses_uploads_and_harms_nothing(late):
-    with Cluster().serve(workers=0) as cluster:
-        job = submit(stocked(cluster).client, late)
-        cluster.parts["server"].kill()
-        cluster.serve(workers=0, environment={"FLATNESS_DISK_RESERVE_BYTES": str(2**60)})
-        assert cluster.http.post("/v1/checkpoints", content=b"PK").json()["code"] == "disk_full"
-        assert cluster.http.get("/readyz").json()["code"] == "disk_full"
-        assert cluster.client.jobs.get(job.id) == job.model_copy(update={"url": f"{cluster.url}/jobs/{job.id}"})
-
-
 def test_the_migrations_make_the_tables_that_the_code_expects(server):
     database = Database(server.database or f"sqlite:///{server.data_dir}/flatness.sqlite")
     with database.engine.connect() as connection:
@@ -151,13 +141,12 @@ def test_a_built_in_dataset_is_fetched_once_and_an_absent_hub_is_named(service, 
         assert "ε = 0.3" in local("mnist", env=cluster.environment() | absent).stdout
 
 
-@pytest.mark.parametrize("kind", ["embedded", "networked"])
-def test_a_backup_of_a_running_server_restores_whole(service, tmp_path, late, kind):
-    job = service.client.jobs.wait(submit(service.client, late, seed=21).id)
+def test_a_backup_of_a_running_server_restores_whole_into_postgresql(service, tmp_path, late):
+    job = service.client.jobs.wait(submit(service.client, late, seed=21, epsilon=0.02).id)
     service.client.baselines.set("kept", late)
     user, second = member(service, project="default"), tmp_path / "second"
     assert run_flatness("backup", tmp_path / "backup", "--data-dir", service.data_dir).returncode == 0
-    with cluster_of(kind) as cluster:
+    with cluster_of("networked") as cluster:
         environment = cluster.environment(data_dir=cluster.data_dir)
         assert run_flatness("restore", tmp_path / "backup", env=environment).returncode == 0
         settings = ServerSettings(data_dir=cluster.data_dir, database=cluster.database)

@@ -45,7 +45,7 @@ class Saving(Misbehaving):
 
 @pytest.fixture(scope="module")
 def strict():
-    with Cluster(stall_seconds=8, job_memory_bytes=5 * 2**28).serve(workers=0) as cluster:
+    with Cluster(stall_seconds=6, job_memory_bytes=5 * 2**28).serve(workers=0) as cluster:
         cluster.add_worker()
         yield stocked(cluster)
 

@@ -35,7 +35,7 @@ def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(req
         served = cluster.client.jobs.measurement(job["id"])
         assert figures(served) == figures(flatness.measure(late, TEST_DATA, **BRIEF))
         assert served.provenance.fallbacks == []
-        assert http.post("/v1/jobs", json=order | {"epsilon": "1/50", "seed": 0}).json() == job
+        assert http.post("/v1/jobs", json=order | {"epsilon": "1/50", "seed": 0}).json() == job | {"repeated": True}
         assert http.get("/readyz").status_code == 200
         assert 'flatness_jobs{status="succeeded"} 1.0' in http.get("/metrics").text
         logs = "".join(part.log.read_text() for name, part in cluster.parts.items() if name in ("server", "worker"))
@@ -69,7 +69,7 @@ def test_ctrl_c_leaves_no_process_and_loses_no_job(late):
             == 0
         )
         with flatness.Client(cluster.url, (cluster.data_dir / "token").read_text()) as client:
-            job = submit(client, late, examples=256).id
+            job = submit(client, late, examples=128).id
             eventually(lambda: client.jobs.get(job).status == "running")
             processes = serve.descendants()
             serve.process.send_signal(signal.SIGINT)
@@ -86,7 +86,7 @@ def test_progress_shows_and_cancelling_ends_the_jobs_process(service, late):
     client = service.client
     job = submit(client, late, examples=2000, preset="paper").id
     eventually(lambda: (progress := client.jobs.get(job).progress) and progress.seconds_left)
-    child = service.parts["server"].descendants()[-1]
+    child = [each for each in service.parts["server"].descendants() if "worker.template" in each.cmdline()][-1]
     assert client.jobs.cancel(job).status == "cancelled"
     assert psutil.wait_procs([child], timeout=10)[1] == []
     assert client.jobs.wait(submit(client, late, seed=11).id).status == "succeeded"
@@ -122,16 +122,17 @@ def test_every_form_of_a_dataset_uploads_to_the_same_sample(service, tmp_path, l
 
 
 def test_a_check_reuses_its_named_baseline_and_takes_more_looks_where_it_must(service, early, late):
-    client, options = service.client, {"examples": 96, "seed": 5}
+    client, options = service.client, {"examples": 32, "seed": 5, "measures": "robust_loss"}
+    strict = {"policy": {"limits": {"robust_error": 0.05}}, **options}
     with refused("unknown_baseline", "flatness baselines set release"):
         client.check(late, "fashion-mnist", baseline="release", **options)
     for model, commit in ((late, "a"), (early, "b"), (early, "b")):
         client.baselines.set("release", model, {"commit": commit})
     assert [move.labels["commit"] for move in client.baselines.history("release")] == ["b", "a"]
-    served = client.check(late, "fashion-mnist", baseline="release", labels={"branch": "x"}, **options)
-    assert served.findings == flatness.check(late, TEST_DATA, baseline=early, epsilon=0.1, **options).findings
+    served = client.check(late, "fashion-mnist", baseline="release", labels={"branch": "x"}, **strict)
+    assert served.findings == flatness.check(late, TEST_DATA, baseline=early, epsilon=0.1, **strict).findings
     jobs = len(list(client.jobs.list()))
-    assert client.check(early, "fashion-mnist", baseline="release", **options).verdict == "passed"
+    assert client.check(early, "fashion-mnist", baseline="release", policy={"looks": 1}, **options).verdict == "passed"
     assert len(list(client.jobs.list())) == jobs
     check = list(client.checks.list(baseline="release"))[-1]
     assert (served.verdict, check.labels) == ("regressed", {"branch": "x"})

@@ -204,6 +204,7 @@ def test_a_baseline_is_set_checked_moved_and_its_history_shows_each_checks_own_c
     press(page, "Start")
     expect(page.get_by_text("Regressed: ")).to_be_visible()
     press(page, "Make it the baseline")
+    expect(page.get_by_label("Labels")).to_have_value(re.compile("^commit=4e1f9a0b"))
     press(page, "Set")
     expect(page.get_by_role("region", name="Moves").get_by_role("link")).to_have_text(["bad.pt", "good.pt"])
     better = client.check(good, "small", baseline="main", **BRIEF | {"examples": 128, "measures": "worst_flatness"})
@@ -242,10 +243,12 @@ def test_a_study_is_started_from_a_folder_added_to_and_closed(page, client, tmp_
     for words in ("32 test examples, L∞ ε = 0.01", "epoch-2 failed", "intervals over seeds", "on held-out examples"):
         expect(page.locator("main")).to_contain_text(words)
     chosen = next(each for each in client.studies.get(page.url[-24:]).result.checkpoints if each.held_out)
-    expect(page.get_by_role("row", name=re.compile(f"^{chosen.name} ")).last).to_contain_text(
+    expect(page.get_by_role("row").filter(has_text=chosen.name).last).to_contain_text(
         f"{chosen.held_out.robust_loss.value:.3f}"
     )
 
+    press(page, "Change and run again")
+    expect(page.locator("select[multiple] option:checked")).to_have_count(3)
     (result := tmp_path / "epoch-1.json").write_text(json.dumps(chosen.test.model_dump(mode="json")))
     page.goto("studies/new")
     page.get_by_label("Checkpoints", exact=True).set_input_files(result)
@@ -269,7 +272,10 @@ def test_a_dataset_is_replaced_and_deleted_and_a_phone_needs_no_sideways_scrolli
     expect(page.get_by_role("alert")).to_contain_text("by ticking “Replace other images of this name”")
     page.get_by_label("Replace other").check()
     press(page, "Upload")
-    page.get_by_role("row", name=re.compile("^spare test 40")).get_by_role("button").click()
+    page.get_by_role("row", name=re.compile("^spare test 40")).get_by_role("button").focus()
+    client.datasets.upload("newer", other)
+    expect(page.get_by_role("row", name=re.compile("^newer"))).to_be_visible()
+    page.keyboard.press("Enter")
     expect(page.get_by_role("row", name=re.compile("^spare"))).to_have_count(0)
     for path in ("jobs", "checks/new", "checks", "baselines", "studies", "checkpoints", "datasets"):
         page.goto(path)

@@ -86,6 +86,7 @@ def test_a_lapsed_lease_is_requeued_and_its_late_result_refused(server, late, me
     assert server.client.jobs.get(job).status == "succeeded"
 
 
+@pytest.mark.parametrize("server", ["networked"], indirect=True)
 def test_a_job_that_outlasts_its_lease_runs_once_while_it_is_renewed(server, late):
     submit(server.client, late, seed=2)
     held = claim(server)

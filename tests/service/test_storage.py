@@ -22,7 +22,7 @@ from tests.material import refused
 
 @contextmanager
 def served(folder, **settings):
-    services = Services(ServerSettings(data_dir=folder, token="token", disk_reserve_bytes=0, **settings))
+    services = Services(ServerSettings(data_dir=folder, token="token", **{"disk_reserve_bytes": 0} | settings))
     with TestClient(create_api(services), headers={"Authorization": "Bearer token"}) as http:
         http.services, http.files = services, lambda: {file.name for file in folder.glob("files/*")}
         http.upload = lambda model: http.post("/v1/checkpoints", content=model.read_bytes()).json()["id"]
@@ -106,6 +106,13 @@ def test_replaced_datasets_killed_uploads_and_interrupted_backups_give_their_spa
             stored = http.post("/v1/datasets?name=a&replace=true", content=(tmp_path / "data.npz").read_bytes())
         backup.back_up(http.services.settings, tmp_path / "backup")
         assert (http.files(), busy.exists(), any(map(os.path.exists, left))) == ({stored.json()["sha256"]}, True, False)
+
+
+def test_uploads_leave_the_reserve_alone(tmp_path):
+    with served(tmp_path / "data", disk_reserve_bytes=2**60) as http:
+        assert http.post("/v1/checkpoints", content=b"PK").json()["code"] == "disk_full"
+        assert http.get("/readyz").json()["code"] == "disk_full"
+        assert http.get("/v1/jobs").is_success
 
 
 @contextmanager

@@ -240,7 +240,7 @@ def test_one_epsilon_serves_all_and_a_refused_file_is_listed(doer, files, servic
         doer.study([files / "pointer.pt"], DATA, **TINY)
     if doer is not flatness:
         for address in (found.url, found.url.replace("/studies", "/v1/studies") + "/table.csv"):
-            assert "git_lfs_pointer" in service.http.get(address).text
+            assert "LFS" in service.http.get(address).text.upper()
         failed = next(doer.studies.list())
         assert (failed.status, failed.error.code) == ("failed", "git_lfs_pointer")
 

@@ -17,8 +17,8 @@ function pair(line) {
 
 function requestOf(form) {
   const request = {};
-  for (const [name, text] of new FormData(form)) {
-    const value = text.trim();
+  for (const input of form.querySelectorAll("[name]:not([data-for][hidden] *, [type=checkbox]:not(:checked))")) {
+    const [name, value] = [input.name, input.value.trim()];
     if (!value) continue;
     if (name === "measures") (request.measures ??= []).push(value);
     else if (name === "classes") request.classes = lines(value);
@@ -34,14 +34,16 @@ function requestOf(form) {
   return request;
 }
 
-// Files, and the ids of earlier uploads.
+const uploadOf = (option) => ({ id: option.value, name: option.dataset.name });
+
+// Files, and earlier uploads.
 function chosen(form, name) {
   const group = form.querySelector(`[data-models="${name}"]`);
-  if (group.closest(":disabled")) return [];
+  if (group.closest("[hidden]")) return [];
   const files = [...group.querySelectorAll("[type=file]")].flatMap((input) =>
     [...input.files].filter((file) => !input.webkitdirectory || MODEL_FILES.test(file.name)),
   );
-  return [...files, ...[...group.querySelectorAll("option:checked")].map((option) => option.value).filter(Boolean)];
+  return [...files, ...[...group.querySelectorAll("option:checked")].filter(({ value }) => value).map(uploadOf)];
 }
 
 function required(form, name) {
@@ -58,7 +60,7 @@ async function tried(method, path, request) {
 }
 
 async function idOf(model, form) {
-  if (typeof model === "string") return model;
+  if (model.id) return model.id;
   form.querySelector("output").value = model.name;
   const path = `${API}/checkpoints?name=${encodeURIComponent(model.name.slice(-200))}`;
   if (!uploaded.has(model)) uploaded.set(model, (await call("POST", path, model, form.querySelector("progress"))).id);
@@ -67,13 +69,13 @@ async function idOf(model, form) {
 
 async function runsOf(models, form) {
   const runs = [];
-  for (const model of models) runs.push({ checkpoint: await idOf(model, form), name: model.name?.slice(-200) });
+  for (const model of models) runs.push({ checkpoint: await idOf(model, form), name: model.name.slice(-200) });
   return runs;
 }
 
 async function entryOf(model, form) {
   const path = model.webkitRelativePath || model.name;
-  if (/\.json$/i.test(path ?? "")) {
+  if (/\.json$/i.test(path)) {
     const saved = await model.text().then(JSON.parse).catch(() => null);
     const test = saved?.result ?? saved; // a job's JSON holds its result
     if (!test?.robust_loss) throw new Error(`${path} holds no measurement.`);
@@ -106,19 +108,23 @@ const SENDERS = {
 
   async "new-study"(form, { labels, open, ...request }) {
     const models = open ? chosen(form, "checkpoints") : required(form, "checkpoints");
-    const areResults = models.length && models.every((model) => /\.json$/i.test(model.name ?? ""));
+    const areResults = models.length && models.every((model) => /\.json$/i.test(model.name));
     const asked = { ...(areResults ? { name: request.name } : request), open: true };
-    // After a failure, the form goes on with the study that it began.
-    const id = form.dataset.study || (form.dataset.begun ??= (await call("POST", `${API}/studies`, asked)).id);
-    for (const model of models) {
-      await call("POST", `${API}/studies/${id}/checkpoints`, { ...(await entryOf(model, form)), labels });
+    const id = form.dataset.study || (await call("POST", `${API}/studies`, asked)).id;
+    try {
+      for (const model of models) {
+        await call("POST", `${API}/studies/${id}/checkpoints`, { ...(await entryOf(model, form)), labels });
+      }
+    } catch (error) {
+      if (!form.dataset.study) await call("DELETE", `${API}/studies/${id}`);
+      throw error;
     }
     if (!open && !form.dataset.study) await call("POST", `${API}/studies/${id}/close`);
     return `/studies/${id}`;
   },
 
   async "set-baseline"(form, { name, ...request }) {
-    const [models, path] = [required(form, "runs"), `/baselines/${encodeURIComponent(name?.replaceAll("/", " "))}`];
+    const [models, path] = [required(form, "runs"), `/baselines/${encodeURIComponent(name)}`];
     await tried("PUT", API + path, request);
     await call("PUT", API + path, { ...request, checkpoint: await runsOf(models, form) });
     return path;
@@ -140,7 +146,7 @@ const SENDERS = {
 function showWhatApplies(form) {
   const { direction, baseline } = form.elements;
   const applies = { measure: !direction?.value, landscape: !!direction?.value, unnamed: !baseline?.value };
-  for (const part of form.querySelectorAll("[data-for]")) part.hidden = part.disabled = !applies[part.dataset.for];
+  for (const part of form.querySelectorAll("[data-for]")) part.hidden = !applies[part.dataset.for];
 }
 
 for (const [id, send] of Object.entries(SENDERS)) {
@@ -150,7 +156,6 @@ for (const [id, send] of Object.entries(SENDERS)) {
   addEventListener("pageshow", () => showWhatApplies(form));
   form.addEventListener("change", ({ target }) => {
     showWhatApplies(form);
-    if (!target.closest("[data-models]")) delete form.dataset.begun; // other options are another study
     const rivals = target.closest("[data-models]")?.querySelectorAll(":is(input, select):not([multiple])") ?? [];
     for (const rival of rivals) if (rival !== target && !target.multiple && !rival.webkitdirectory && target.value) rival.value = "";
   });
@@ -164,7 +169,7 @@ for (const [id, send] of Object.entries(SENDERS)) {
       location.assign(ROOT + (await send(form, requestOf(form))));
     } catch (error) {
       tell(error.message);
-      notice.scrollIntoView();
+      notice.focus();
     }
     [button.ariaDisabled, bar.hidden, form.querySelector("output").value] = ["false", true, ""];
   });

@@ -13,7 +13,7 @@ document.addEventListener("click", ({ target }) => {
       pick([...picked()].filter((id) => method !== "DELETE" || !path.endsWith(id)));
       then ? location.assign(ROOT + then) : location.reload();
     },
-    (error) => (tell(error.message), notice.scrollIntoView()),
+    (error) => (tell(error.message), notice.focus()),
   );
 });
 
@@ -51,9 +51,16 @@ function morph(old, fresh) {
   if (old.hasAttribute("data-kept")) return void (old.hidden = fresh.hidden);
   for (const { name } of [...old.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
-  const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
-  freshes.forEach((child, place) => (olds[place] ? morph(olds[place], child) : old.append(child)));
-  olds.slice(freshes.length).forEach((child) => child.remove());
+  // What has an id keeps its node when others come or go, so that focus never lands on another row's button.
+  const idsIn = (parent) => new Set([...parent.children].map((child) => child.id));
+  const [oldIds, freshIds] = [idsIn(old), idsIn(fresh)];
+  for (const child of [...old.children]) if (child.id && !freshIds.has(child.id)) child.remove();
+  const olds = [...old.childNodes];
+  for (const child of [...fresh.childNodes]) {
+    if (!olds.length || (child.id && !oldIds.has(child.id))) old.insertBefore(child, olds[0] ?? null);
+    else morph(olds.shift(), child);
+  }
+  olds.forEach((child) => child.remove());
 }
 
 async function refresh() {
