@@ -20,7 +20,7 @@ from flatness.reports.history import history_of, short_name
 from flatness.schema.datasets import BUILT_IN
 from flatness.schema.service import DatasetUpload, Status
 
-MOST_COMPARED = 10
+MOST_DRAWN = 10  # jobs, on one plot
 ROWS = 100  # of a study's table, on one page
 
 router = APIRouter(include_in_schema=False)
@@ -39,9 +39,9 @@ async def compare_jobs(
     services: Served,
     job: Annotated[list[str], Query(max_length=100)] = [],  # noqa: B006
 ) -> Response:
-    found = await run_in_threadpool(services.jobs.named, viewer.project, job[:MOST_COMPARED])
+    found = await run_in_threadpool(services.jobs.named, viewer.project, job)
     done = {name: each for name, each in found.items() if each.result}
-    shown = partial(viewer.render, "compare", jobs=done, left_out=len({*job}) - len(done), most=MOST_COMPARED)
+    shown = partial(viewer.render, "compare", jobs=done, left_out=len({*job}) - len(done), most=MOST_DRAWN)
     if len(done) < 2 or len(kinds := {each.kind for each in done.values()}) > 1:
         return shown(tables=[])
     table, obstacles = differing(done)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from flatness.decisions.saturation import epsilon_text
 from flatness.errors import printable
 from flatness.reports.wording import Table
 from flatness.schema.results import OnProgress, Progress
@@ -90,6 +91,8 @@ def _cell(value: object) -> str:
         return f"{value.astimezone():%Y-%m-%d %H:%M}"
     if isinstance(value, list):  # a baseline's runs
         return ", ".join(f"{run.name} ({run.checkpoint[:12]})" for run in value)
+    if isinstance(value, float):  # a baseline's ε
+        return epsilon_text(value)
     if isinstance(value, dict):
         return ", ".join(f"{key}={each}" for key, each in value.items())
     return "×".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else str(value)

@@ -138,18 +138,20 @@ def test_a_local_baseline_serves_a_check(release, monkeypatch):
 
 
 @pytest.mark.parametrize("release", OWN, indirect=True)
-def test_a_releases_postgresql_database_migrates_with_its_tokens(release):
+@pytest.mark.parametrize("kind", ["embedded", "networked"])
+def test_a_releases_database_migrates_with_its_tokens(release, kind):
     folder = release / "server"
-    with cluster_of("networked") as cluster:
+    with cluster_of(kind) as cluster:
+        url = ServerSettings(data_dir=cluster.data_dir, database=cluster.database).database_url
         (files := Files(cluster.data_dir)).prepare()
-        with closing(_database_in(folder)) as old, closing(Database(cluster.database)) as new:
+        with closing(_database_in(folder)) as old, closing(Database(url)) as new:
             _copy(old, Files(folder), new, files)
             with new.write() as session:
                 token = {"name": "old", "role": "read_only", "project": "default", "sha256": sha256(b"old").hexdigest()}
                 session.add(TokenRow(**token))
             assert new.revision() == "0001"
         with refused("folder_mismatch"):
-            Services(ServerSettings(data_dir=cluster.data_dir))
+            Services(ServerSettings(data_dir=cluster.data_dir, database=f"sqlite:///{cluster.folder}/other"))
         http = cluster.serve(workers=0).http
         for path, old in answers_of(release).items():
             if path != "/v1/tokens":

@@ -13,13 +13,14 @@ from scipy import stats
 from torch import nn
 
 import flatness
+from benchmarks.cluster import eventually
 from flatness.cli.main import cli
 from flatness.decisions.ranking import rank
 from flatness.decisions.studies.methods import over_runs
 from flatness.reports.plots.studies import draw_study
 from flatness.reports.studies import study_csv, study_notes, study_sentence, study_tables
 from flatness.schema.figures import Estimate, Flatness, Searched
-from flatness.schema.service import StudyRequest
+from flatness.schema.service import StudyEntry, StudyRequest
 from flatness.statistics import Mean
 from tests.material import refused
 
@@ -307,3 +308,17 @@ def test_the_commands_give_several_models_one_epsilon(files, tmp_path, capfd):
     assert {row["name"]: row["clean_loss_rank"] for row in rows} == {"strong": "2", "weak": "1"}
     command("landscape", *shared, "--points=3", "--directions=1", "--json")
     assert [each["settings"]["epsilon"] for each in json.loads(capfd.readouterr().out).values()] == [1 / 255] * 2
+
+
+def test_a_large_studys_answers_are_cached_until_it_changes_and_its_page_does_not_wait(service, made):
+    client = service.client
+    study = client.studies.submit(StudyRequest(open=True, name="large")).id
+    for epoch in range(1, 16):
+        client.studies.enter(study, StudyEntry(name=f"epoch-{epoch}", test=made(20 - epoch).result))
+        if epoch >= 14:
+            assert client.studies.get(study).result.best == f"epoch-{epoch}"
+            eventually(lambda best=epoch: f"So far, epoch-{best} has" in service.http.get(f"/studies/{study}").text)
+    # An SVG holds the time at which it was drawn.
+    first, second = (service.http.get(f"/v1/studies/{study}/plot.svg").text for _ in range(2))
+    client.studies.close(study)
+    assert first == second != service.http.get(f"/v1/studies/{study}/plot.svg").text

@@ -102,18 +102,18 @@ const SENDERS = {
     const models = [required(form, "checkpoint")[0], ...chosen(form, "runs")];
     await tried("POST", `${API}/checks`, request);
     const [{ checkpoint, name }, ...runs] = await runsOf(models, form);
-    const sides = { checkpoint, checkpoint_name: name, baseline: request.baseline ?? runs };
+    const sides = { checkpoint, checkpoint_name: request.checkpoint_name ?? name, baseline: request.baseline ?? runs };
     return `/checks/${(await call("POST", `${API}/checks`, { ...request, ...sides })).id}`;
   },
 
-  async "new-study"(form, { labels, open, ...request }) {
+  async "new-study"(form, { labels, open, entry, ...request }) {
     const models = open ? chosen(form, "checkpoints") : required(form, "checkpoints");
     const areResults = models.length && models.every((model) => /\.json$/i.test(model.name));
     const asked = { ...(areResults ? { name: request.name } : request), open: true };
     const id = form.dataset.study || (await call("POST", `${API}/studies`, asked)).id;
     try {
       for (const model of models) {
-        await call("POST", `${API}/studies/${id}/checkpoints`, { ...(await entryOf(model, form)), labels });
+        await call("POST", `${API}/studies/${id}/checkpoints`, { ...(await entryOf(model, form)), labels, name: entry });
       }
     } catch (error) {
       if (!form.dataset.study) await call("DELETE", `${API}/studies/${id}`);

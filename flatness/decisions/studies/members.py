@@ -6,9 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from flatness.decisions.studies.naming import names_of
 from flatness.errors import FlatnessError, ProblemDetails
 from flatness.inputs.archives import first_bytes
+from flatness.schema.requests import invalid_request
 from flatness.schema.results import Measurement, Result
 from flatness.schema.service import StudyEntry
 from flatness.schema.studies import StudiedCheckpoint
@@ -97,7 +100,8 @@ def _read_result(path: Path) -> Result:
     try:
         fields = json.loads(path.read_bytes())
         return (Measurement if "per_example" in fields else Result).model_validate(fields)
-    except (ValueError, TypeError, RecursionError):
+    except (ValueError, TypeError, RecursionError) as error:
+        reason = invalid_request(error.errors()[:1]).detail if isinstance(error, ValidationError) else f"{error}."
         raise FlatnessError(
-            "invalid_request", f"{path} holds no measurement. Give what `flatness measure --json` prints."
+            "invalid_request", f"{path} holds no measurement. {reason} Give what `flatness measure --json` prints."
         ) from None
