@@ -24,7 +24,7 @@ from flatness.cli.working import working
 from flatness.decisions.gate.policy_file import read_policy
 from flatness.errors import ProblemDetails, named
 from flatness.reports import checks as reports
-from flatness.reports import findings
+from flatness.reports.showing import in_full
 from flatness.schema.checks import Comparison
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
@@ -78,11 +78,7 @@ def check(
     if as_json:
         print_json(comparison)
     else:
-        worsened = (
-            [findings.worsened_table(comparison)] if comparison.worsened and comparison.verdict != "passed" else []
-        )
-        show(findings.sides_sentence(comparison), *worsened, findings.findings_table(comparison))
-        show(findings.verdict_sentence(comparison), *findings.explanations(comparison), comparison.url)
+        show(*in_full(comparison))
     if plot:
         flatness.plot(comparison, plot)
     raise Exit(EXIT_STATUS[comparison.verdict])

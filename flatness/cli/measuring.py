@@ -22,7 +22,7 @@ from flatness.cli.options import (
 from flatness.cli.working import working
 from flatness.decisions.several import with_one_epsilon
 from flatness.decisions.studies.members import by_name
-from flatness.reports import wording
+from flatness.reports.showing import in_full
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.results import Measurement
@@ -48,7 +48,7 @@ def measure(
     if as_json:
         print_json(result.result if isinstance(result, Measurement) and not per_example else result)
     else:
-        show(*wording.result_tables(result), *wording.notes(result), wording.saturation_note(result))
+        show(*in_full(result))
     if plot:
         flatness.plot(result, plot)
 
@@ -76,6 +76,6 @@ def landscape(
         print_json(landscapes if len(models) > 1 else next(iter(landscapes.values())))
     else:
         for name, each in landscapes.items():
-            show(name, wording.landscape_table(each), *wording.notes(each), wording.saturation_note(each))
+            show(name, *in_full(each))
     if plot:
         flatness.plot(landscapes, plot)

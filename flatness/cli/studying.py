@@ -22,9 +22,12 @@ from flatness.cli.working import working
 from flatness.decisions.studies.naming import names_of, read_labels
 from flatness.errors import FlatnessError
 from flatness.reports import rankings, studies
+from flatness.reports.showing import in_full
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.settings import Settings
+
+Latex = Annotated[Path | None, Option(metavar="FILE", help="Write the main table for LaTeX, with booktabs.")]
 
 
 @with_options_of(Building, Decoding, Settings)
@@ -34,6 +37,7 @@ def study(
     train_dataset: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="For the generalisation gap.")] = None,
     labels: Annotated[Path | None, Option(metavar="FILE", help='JSON: {"checkpoint name": {"lr": 0.1}}.')] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write a row per checkpoint.")] = None,
+    latex: Latex = None,
     server: WorkServer = None,
     device: Device = None,
     as_json: AsJson = False,
@@ -41,17 +45,18 @@ def study(
     **options: Any,
 ) -> None:
     """Runs and their checkpoints, or files of `measure --json`: where to stop early, and which method is better."""
-    writable(csv)
+    writable(csv, latex)
     by_name = read_labels(labels, names_of(models)) if labels else None
     with working("study", server, Settings, options, device, plot, []) as work:
         result = work(models, dataset, train_data=train_dataset, labels=by_name)
     if as_json:
         print_json(result)
     else:
-        link = result.url and f"Its page is {result.url}"
-        show(*studies.study_tables(result), *studies.study_notes(result), studies.study_sentence(result), link)
+        show(*in_full(result))
     if csv:
         csv.write_text(studies.study_csv(result), "utf-8", newline="")
+    if latex:
+        latex.write_text(result.to_latex(), "utf-8")
     if plot:
         flatness.plot(result, plot)
 
@@ -65,6 +70,7 @@ def compare(
         Option(metavar="MODEL:OPTION=VALUE", help="For one model, as in a.pt:normalize=cifar10. Repeatable."),
     ] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write a row per model.")] = None,
+    latex: Latex = None,
     server: WorkServer = None,
     device: Device = None,
     as_json: AsJson = False,
@@ -72,16 +78,18 @@ def compare(
     **options: Any,
 ) -> None:
     """Unrelated models on the same examples: ranked, with paired differences."""
-    writable(csv)
+    writable(csv, latex)
     by_model = _own_options(own or [])
     with working("compare", server, Settings, options, device, plot, []) as work:
         ranking = work(models, dataset, own=by_model)
     if as_json:
         print_json(ranking)
     else:
-        show(*rankings.ranking_tables(ranking), *rankings.ranking_notes(ranking))
+        show(*in_full(ranking))
     if csv:
         csv.write_text(rankings.ranking_csv(ranking), "utf-8", newline="")
+    if latex:
+        latex.write_text(ranking.to_latex(), "utf-8")
     if plot:
         flatness.plot(ranking, plot)
 

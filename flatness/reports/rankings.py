@@ -47,10 +47,10 @@ def saturation_notes(results: Mapping[str, Result | None]) -> Iterator[str]:
 
 
 def ranking_csv(ranking: Ranking) -> str:
-    return as_csv([*_row(RankedModel(name=""))], [*map(_row, ranking.models)])
+    return as_csv([*ranking_row(RankedModel(name=""))], [*map(ranking_row, ranking.models)])
 
 
-def _row(model: RankedModel) -> dict[str, object]:
+def ranking_row(model: RankedModel) -> dict[str, object]:
     row: dict[str, object] = {"name": model.name, "rank": model.rank}
     for figure in SHOWN:
         row |= with_bounds(figure, getattr(model.result, figure, None)) | {f"{figure}_rank": model.ranks.get(figure)}

@@ -8,6 +8,7 @@ from flatness.reports.wording import TITLES, Table, conditions, number, with_int
 from flatness.schema.figures import Estimate, figures_of
 from flatness.schema.studies import Correlation, Means, Outcome, OverRuns, StudiedCheckpoint, StudyResult
 
+BY_METHOD = "By method, with 95% intervals over seeds"
 OVERFITTING = "Last minus best"
 
 
@@ -35,7 +36,7 @@ def _over_runs(study: StudyResult, figures: Sequence[str]) -> Iterator[Table]:
     if any(len(method.runs) > 1 for method in study.methods):
         columns = ("At", *titles, OVERFITTING)
         methods = [(m.name, *row) for m in study.methods for row in _outcome(m, figures, counts=True)]
-        yield Table("By method, with 95% intervals over seeds", ("Method", *columns), methods)
+        yield Table(BY_METHOD, ("Method", *columns), methods)
         if study.contrasts:
             contrasts = [(c.method, c.minus, *row) for c in study.contrasts for row in _outcome(c, figures)]
             yield Table("Contrasts between methods", ("Method", "Minus", *columns), contrasts)
@@ -120,11 +121,11 @@ def study_sentence(study: StudyResult) -> str:
 def study_csv(study: StudyResult) -> str:
     """Only the labels' columns depend on the study."""
     labels = sorted({f"label_{key}" for entry in study.checkpoints for key in entry.labels})
-    name, *others = _row(study, StudiedCheckpoint(name=""))
-    return as_csv([name, *labels, *others], [_row(study, entry) for entry in study.checkpoints])
+    name, *others = study_row(study, StudiedCheckpoint(name=""))
+    return as_csv([name, *labels, *others], [study_row(study, entry) for entry in study.checkpoints])
 
 
-def _row(study: StudyResult, entry: StudiedCheckpoint) -> dict[str, object]:
+def study_row(study: StudyResult, entry: StudiedCheckpoint) -> dict[str, object]:
     row: dict[str, object] = {"name": entry.name, **{f"label_{key}": value for key, value in entry.labels.items()}}
     for part in ("test", "train", "held_out"):
         for figure in dict.fromkeys(("clean_loss", *figures_of("error", "loss", *["flatness"] * (part != "held_out")))):

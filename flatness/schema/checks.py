@@ -9,6 +9,7 @@ from flatness.schema.leases import Sha256
 from flatness.schema.requests import Request, explained, one_of
 from flatness.schema.results import Example, Result
 from flatness.schema.settings import AUTO
+from flatness.schema.shown import Shown
 from flatness.schema.studies import Labels, Name
 
 Verdict = Literal["passed", "regressed", "undecided"]
@@ -105,7 +106,7 @@ class Sides(Figures):
     baseline_labels: Labels = {}
 
 
-class Comparison(Sides):
+class Comparison(Sides, Shown):
     """A check's result. Intervals are widened for the number of tests and of looks."""
 
     verdict: Verdict

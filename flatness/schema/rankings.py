@@ -7,6 +7,7 @@ from flatness.schema.datasets import Decoding
 from flatness.schema.figures import Estimate, Figures
 from flatness.schema.models import Building
 from flatness.schema.results import Result
+from flatness.schema.shown import Publishable
 
 # The options that say how to build, feed and read one model. The others must be the same for all.
 OWN = (
@@ -42,6 +43,6 @@ class Difference(Figures):
     clean_loss: Estimate | None
 
 
-class Ranking(Figures):
+class Ranking(Publishable):
     models: list[RankedModel] = Field(description="The most robust first, then the saturated, then those that failed.")
     differences: list[Difference]

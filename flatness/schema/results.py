@@ -16,6 +16,7 @@ from flatness.schema.figures import (
     with_fields,
 )
 from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
+from flatness.schema.shown import Shown
 
 Gain = Literal["onednn", "interpreter", "cuda_graphs", "stacking"]
 
@@ -58,7 +59,7 @@ class Cost(Figures):
     seconds: float
 
 
-class Result(Measures):
+class Result(Measures, Shown):
     """A measurement's figures. What was not asked for is None."""
 
     robustness_curve: list[CurvePoint] | None = None
@@ -138,7 +139,7 @@ class Surface(Figures):
     clean_losses: list[list[float]]
 
 
-class Landscape(Figures):
+class Landscape(Shown):
     """The loss at `steps` times the direction, from the model's own weights at step 0."""
 
     steps: list[float]

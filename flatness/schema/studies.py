@@ -10,6 +10,7 @@ from flatness.errors import ProblemDetails
 from flatness.schema.figures import FIGURES, Estimate, Figures, figures_of, with_fields
 from flatness.schema.requests import explained, one_of
 from flatness.schema.results import Result
+from flatness.schema.shown import Publishable
 
 Name = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
 LabelValue = Annotated[
@@ -165,7 +166,7 @@ class Contrast(Outcome):
     minus: str
 
 
-class StudyResult(Stopping):
+class StudyResult(Stopping, Publishable):
     checkpoints: list[StudiedCheckpoint]
     final: bool = Field(True, description="False while it runs, and once cancelled: then `best` is no advice.")
     runs: list[StudiedRun] = []

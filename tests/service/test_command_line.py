@@ -46,13 +46,24 @@ def test_bad_input_gets_one_line_and_exit_status_2(monkeypatch, late, arguments,
 def test_a_checks_exit_status_is_its_verdict_and_it_always_writes_its_reports(service, tmp_path, early, late):
     def check(model, *more):
         reports = ("--junit", "out/junit.xml", "--markdown", "out/summary.md")
-        done = run_flatness("check", model, *DATA, "--examples=96", *reports, *more, env=environment, cwd=tmp_path)
+        done = run_flatness(
+            "check",
+            model,
+            *DATA,
+            "--examples=96",
+            "--measures=robust_loss",
+            *reports,
+            *more,
+            env=environment,
+            cwd=tmp_path,
+        )
         return done.returncode, (tmp_path / "out/summary.md").read_text().split()[2]
 
     environment = service.environment(server=service.url)
     assert check(late, "--baseline", "cli") == (2, "error")
     assert run_flatness("baselines", "set", "cli", early, env=environment).returncode == 0
     assert check(early, "--baseline", "cli") == (0, "passed")
+    (tmp_path / "pyproject.toml").write_text("[tool.flatness]\nlimits = {robust_error = 0.05}\n")
     assert check(late, "--baseline", early, "--label", "commit=1e10") == (1, "regressed")
     assert ElementTree.parse(tmp_path / "out/junit.xml").find(".//property").get("value") == "1e10"
     (tmp_path / "pyproject.toml").write_text("[tool.flatness]\nlooks = 1\nlimits = {robust_error = 0.37}\n")

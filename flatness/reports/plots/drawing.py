@@ -36,24 +36,42 @@ THEMES = {"light": ("#ffffff", "#1c2330", "#e3e7ee"), "dark": ("#171c24", "#dfe5
 _lock = threading.Lock()  # matplotlib's settings are global
 
 
-def plot(subject: Subject, path: str | os.PathLike[str], theme: str = "light") -> None:
-    """Write a .png, .svg or .pdf file."""
-    Path(path).write_bytes(rendered(subject, plot_format(Path(path)), theme))
+class Plot(Figure):
+    """It keeps its theme when it is saved, and a notebook shows it without pyplot."""
+
+    theme = "light"
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with _styled(self.theme):
+            super().savefig(*arguments, **options)
+
+    def encoded(self, image_format: str, dpi: int = 130) -> bytes:
+        self.savefig(file := io.BytesIO(), format=image_format, dpi=dpi)
+        return file.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.encoded("png", 100)
+
+
+def plot(subject: Subject, path: str | os.PathLike[str] | None = None, theme: str = "light") -> Figure:
+    """A matplotlib Figure. With a `path`, it is also written as a .png, .svg or .pdf file."""
+    figure = figure_of(subject, theme)
+    if path is not None:
+        Path(path).write_bytes(figure.encoded(plot_format(Path(path))))
+    return figure
 
 
 def rendered(
     subject: Subject, image_format: str, theme: str = "light", *, narrow: bool = False, title: str = ""
 ) -> bytes:
-    figure, file = figure_of(subject, theme, narrow, title), io.BytesIO()
-    with _styled(theme):
-        figure.savefig(file, format=image_format, dpi=260 if narrow else 130)
-    return file.getvalue()
+    return figure_of(subject, theme, narrow, title).encoded(image_format, 260 if narrow else 130)
 
 
-def figure_of(subject: Subject, theme: str = "light", narrow: bool = False, title: str = "") -> Figure:
+def figure_of(subject: Subject, theme: str = "light", narrow: bool = False, title: str = "") -> Plot:
     """`narrow` is one column, for a phone. `title` may be any text."""
     with _styled(theme):
-        figure = FigureCanvasAgg(Figure((NARROW if narrow else WIDE, 1))).figure
+        FigureCanvasAgg(figure := Plot((NARROW if narrow else WIDE, 1)))
+        figure.theme = theme
         arrange(figure, title, _draw(figure, subject))
     return figure
 
