@@ -1,14 +1,16 @@
 """A study's or a ranking's main table for a paper. It needs the package booktabs."""
 
 import re
+import unicodedata
 
 from flatness.errors import printable
 from flatness.reports.rankings import ranking_tables
-from flatness.reports.studies import BY_METHOD, study_tables
+from flatness.reports.studies import BY_METHOD, left_out, study_tables
 from flatness.reports.wording import Table
 from flatness.schema.rankings import Ranking
 from flatness.schema.studies import StudyResult
 
+_GREEK = {"ε": "varepsilon", "λ": "lambda"}  # where Unicode's name is not LaTeX's
 ESCAPES = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -20,8 +22,10 @@ ESCAPES = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "–": "--",
-        "ε": r"$\varepsilon$",
-        "ν": r"$\nu$",
+        **{
+            letter: f"$\\{_GREEK.get(letter) or unicodedata.name(letter).split()[-1].lower()}$"
+            for letter in "αβγδεζηθικλμνξπρστυφχψω"
+        },
         "∞": r"$_\infty$",
     }
 )
@@ -33,9 +37,14 @@ def as_latex(outcome: StudyResult | Ranking) -> str:
     """Methods over their seeds, where a study has those."""
     first, *others = study_tables(outcome) if isinstance(outcome, StudyResult) else ranking_tables(outcome)
     table = next((each for each in others if each.title.startswith(BY_METHOD)), first)
-    caption = first.title + (f". {table.title}" if table is not first else "")
-    is_unfinished = isinstance(outcome, StudyResult) and not outcome.final
-    return _typeset(table._replace(title=caption + "." + " The study is unfinished." * is_unfinished))
+    sentences, rows = [f"{title}." for title in dict.fromkeys((first.title, table.title))], table.rows
+    if isinstance(outcome, StudyResult):
+        sentences += [left_out(outcome), "The study is unfinished." * (not outcome.final)]
+        if table is not first and all(len(run.checkpoints) == 1 for run in outcome.runs):
+            rows = [row for row in rows if not row[1].startswith("last")]  # they repeat the best
+    if any(" to " in cell for row in rows for cell in row if FIGURE.fullmatch(cell)):
+        sentences.append("Small numbers are the ends of 95% intervals.")
+    return _typeset(Table(" ".join(filter(None, sentences)), table.columns, rows))
 
 
 def _typeset(table: Table) -> str:
@@ -45,7 +54,7 @@ def _typeset(table: Table) -> str:
     sides = "".join("c" if any(FIGURE.fullmatch(row[place]) for row in table.rows) else "l" for place in filled)
     lines = [
         r"\begin{table}",
-        r"\centering\small",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}\renewcommand{\arraystretch}{1.3}",
         rf"\caption{{{_text(table.title)}}}",
         rf"\begin{{tabular}}{{{sides}}}",
         r"\toprule",

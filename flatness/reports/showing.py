@@ -3,7 +3,7 @@
 from flatness.reports import findings, rankings, studies, wording
 from flatness.reports.wording import TITLES, Table, conditions, with_interval
 from flatness.schema.checks import Comparison
-from flatness.schema.figures import FIGURES
+from flatness.schema.figures import FIGURES, MEASURES
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import Landscape, Result
 from flatness.schema.studies import StudyResult
@@ -11,6 +11,7 @@ from flatness.schema.studies import StudyResult
 Outcome = Result | Landscape | Comparison | StudyResult | Ranking
 
 BRIEF_ROWS = 10
+FURTHER = (*(name for name in MEASURES if name not in FIGURES), "robustness_curve", "average_sweep", "worst_sweep")
 
 
 def in_full(outcome: Outcome) -> list[Table | str]:
@@ -36,7 +37,13 @@ def brief(outcome: Outcome) -> list[str]:
     if isinstance(outcome, Result):
         known = {name: each for name in FIGURES if (each := getattr(outcome, name))}
         figures = (f"  {TITLES[name]:22} {with_interval(name, each)}" for name, each in known.items())
-        lines = [f"On {conditions(outcome.settings)}:", *figures, wording.saturation_note(outcome)]
+        others = ", ".join(name for name in FURTHER if getattr(outcome, name))
+        lines = [
+            f"On {conditions(outcome.settings)}:",
+            *figures,
+            others and f"Also: {others}.",
+            wording.saturation_note(outcome),
+        ]
     elif isinstance(outcome, Landscape):
         span = f"Robust loss from {min(outcome.losses):.3f} to {max(outcome.losses):.3f}."
         lines = [f"{wording.landscape_table(outcome).title}.", span, wording.saturation_note(outcome)]
@@ -44,9 +51,9 @@ def brief(outcome: Outcome) -> list[str]:
         lines = [findings.sides_sentence(outcome), findings.verdict_sentence(outcome), *findings.explanations(outcome)]
     elif isinstance(outcome, StudyResult):
         counts = ", ".join(f"{name}: {len(getattr(outcome, name))}" for name in ("checkpoints", "runs", "methods"))
-        lines = [f"A study ({counts}).", studies.study_sentence(outcome)]
+        lines = [f"A study ({counts}).", studies.left_out(outcome), studies.study_sentence(outcome)]
     else:
         table = next(rankings.ranking_tables(outcome))
-        rows = ("  " + "  ".join(row[:3]) for row in table.rows[:BRIEF_ROWS])
+        rows = (f"  {rank:9} {error:24} {name}" for rank, name, error, *_ in table.rows[:BRIEF_ROWS])
         lines = [f"Robust error on {table.title}:", *rows, "  …" * (len(table.rows) > BRIEF_ROWS)]
     return [*filter(None, lines)]

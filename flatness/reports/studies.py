@@ -97,6 +97,15 @@ def study_notes(study: StudyResult) -> Iterator[str]:
     yield from saturation_notes({entry.name: entry.test for entry in study.checkpoints})
 
 
+def left_out(study: StudyResult) -> str:
+    """How many checkpoints are not ranked, if any."""
+    failed, saturated = (
+        sum(bool(getattr(each, why)) for each in study.checkpoints) for why in ("error", "is_saturated")
+    )
+    counts = [f"{count} {why}" for why, count in (("failed", failed), ("saturated", saturated)) if count]
+    return f"Of {len(study.checkpoints)} checkpoints, {' and '.join(counts)}." if counts else ""
+
+
 def study_sentence(study: StudyResult) -> str:
     if study.best is None:
         return (

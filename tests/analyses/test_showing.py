@@ -1,6 +1,7 @@
 """Results in a terminal, a notebook, a DataFrame and a paper."""
 
 import json
+import pickle
 
 import pytest
 from jupyter_client.manager import run_kernel
@@ -8,7 +9,7 @@ from jupyter_client.manager import run_kernel
 import flatness
 from tests.material import labelled_by, refused, small_cnn
 
-NAME = "a_b & 50% <i>$x$"
+NAME = "a_b & 50% <i>$x$ λ"
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,10 @@ def test_each_prints_briefly_and_has_its_figures_as_a_frame(outcomes):
     assert result.to_pandas("per_example").average_flatness.mean() == pytest.approx(result.average_flatness.value)
     assert result.to_pandas("per_class").robust_error.tolist() == [each.robust_error.value for each in result.per_class]
     assert outcomes["study"].to_pandas("methods").best_robust_loss[0] == pytest.approx(result.robust_loss.value)
+    single = result.model_copy(
+        update={"per_class": [*result.per_class, result.per_class[0].model_copy(update={"robust_loss": None})]}
+    )
+    assert single.to_pandas("per_class").robust_loss.isna().tolist()[-2:] == [False, True]
     with refused("invalid_request", "per_class"):
         result.to_pandas("per_clas")
 
@@ -42,9 +47,16 @@ def test_each_prints_briefly_and_has_its_figures_as_a_frame(outcomes):
 def test_latex_has_methods_over_seeds_and_keeps_names_as_text(outcomes):
     study, ranking, loss = outcomes["study"].to_latex(), outcomes["ranking"].to_latex(), outcomes["result"].robust_loss
     assert f"${loss.value:.3f}_{{{loss.value:.3f}}}^{{{loss.value:.3f}}}$" in study
-    assert "best of 2 runs" in study
+    assert ("best of 2 runs" in study, "last of" in study) == (True, False)
     assert r"a\_b \& 50\% \textless{}i\textgreater{}\$x\$" in ranking
     assert (study + ranking).isascii()
+
+
+def test_a_plot_is_a_figure_that_can_be_kept_and_restyled(outcomes, tmp_path):
+    figure = pickle.loads(pickle.dumps(flatness.plot(outcomes["check"], theme="dark")))
+    figure.set_facecolor("red")
+    figure.savefig(tmp_path / "plot.svg")
+    assert "#ff0000" in (tmp_path / "plot.svg").read_text()
 
 
 def test_a_real_kernel_shows_tables_and_plots(outcomes, tmp_path):
@@ -59,6 +71,6 @@ flatness.plot(ranking)
     with run_kernel() as kernel:
         assert kernel.execute_interactive(cell, output_hook=messages.append, timeout=60)["content"]["status"] == "ok"
     table, plot = (each["content"]["data"] for each in messages if "data" in each["content"])
-    assert "<td>a_b &amp; 50% &lt;i&gt;$x$</td>" in table["text/html"]
+    assert "<td>a_b &amp; 50% &lt;i&gt;$x$ λ</td>" in table["text/html"]
     assert "data:image/png;base64,iVBOR" in table["text/html"]
     assert plot["image/png"].startswith("iVBOR")

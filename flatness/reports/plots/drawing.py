@@ -13,7 +13,7 @@ import matplotlib
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from flatness.errors import FlatnessError
+from flatness.errors import FlatnessError, named, nearest
 from flatness.reports.plots.checks import draw_comparison, draw_history
 from flatness.reports.plots.formats import plot_format
 from flatness.reports.plots.landscapes import draw_landscapes
@@ -53,11 +53,18 @@ class Plot(Figure):
         return self.encoded("png", 100)
 
 
-def plot(subject: Subject, path: str | os.PathLike[str] | None = None, theme: str = "light") -> Figure:
-    """A matplotlib Figure. With a `path`, it is also written as a .png, .svg or .pdf file."""
-    figure = figure_of(subject, theme)
+def plot(
+    subject: Subject, path: str | os.PathLike[str] | None = None, theme: str = "light", *, narrow: bool = False
+) -> Figure:
+    """A matplotlib Figure, also written to a `path` of .png, .svg or .pdf. `narrow` suits a column of a paper."""
+    if theme not in THEMES:
+        raise FlatnessError("invalid_request", f"Unknown theme {theme!r}. {nearest(theme, THEMES)}")
+    figure = figure_of(subject, theme, narrow)
     if path is not None:
-        Path(path).write_bytes(figure.encoded(plot_format(Path(path))))
+        try:
+            Path(path).write_bytes(figure.encoded(plot_format(Path(path))))
+        except OSError as error:
+            raise named(error) from error
     return figure
 
 
@@ -93,10 +100,10 @@ def _draw(figure: Figure, subject: Subject) -> list[str]:
         return draw_comparison(figure, subject)
     if isinstance(subject, Sequence):
         return draw_history(figure, subject)
-    named: Any = subject if isinstance(subject, Mapping) else {"": subject}
+    by_name: Any = subject if isinstance(subject, Mapping) else {"": subject}
     for kind, draw in ((Landscape, draw_landscapes), (Result, draw_results)):
-        if all(isinstance(each, kind) for each in named.values()):
-            return draw(figure, named)
+        if all(isinstance(each, kind) for each in by_name.values()):
+            return draw(figure, by_name)
     raise FlatnessError("invalid_request", "Measurements and landscapes cannot share a plot. Draw each kind alone.")
 
 
@@ -104,7 +111,7 @@ def _style(paper: str, ink: str, grid: str) -> Any:
     shades = matplotlib.color_sequences["tab20"]
     inked = ("text.color", "axes.labelcolor", "xtick.color", "ytick.color")
     return {
-        **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), paper),
+        **dict.fromkeys(("figure.facecolor", "axes.facecolor"), paper),
         **dict.fromkeys(inked, ink),
         **dict.fromkeys(("grid.color", "axes.edgecolor"), grid),
         **dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False),
@@ -121,5 +128,6 @@ def _style(paper: str, ink: str, grid: str) -> Any:
         "lines.markersize": 4,
         "svg.fonttype": "none",  # the viewer's fonts draw the text
         "text.hinting": "no_hinting",  # so that text is as wide at every resolution
+        "pdf.fonttype": 42,  # publishers refuse the default, Type 3
         "text.parse_math": False,  # a name with dollar signs stays text
     }

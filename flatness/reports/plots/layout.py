@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -36,7 +37,11 @@ def panels(figure: Figure, count: int, most_columns: int = 2) -> list[Axes]:
 
 
 def ticks_in(unit: str = "", scale: float = 1) -> FuncFormatter:
-    return FuncFormatter(lambda value, _: f"{round(value * scale, 12):zg}{unit}".replace("-", "\N{MINUS SIGN}"))
+    return FuncFormatter(partial(_tick, unit, scale))  # a lambda would keep the figure from being pickled
+
+
+def _tick(unit: str, scale: float, value: float, _: object) -> str:
+    return f"{round(value * scale, 12):zg}{unit}".replace("-", "\N{MINUS SIGN}")
 
 
 def arrange(figure: Figure, title: str, captions: Sequence[str]) -> None:
