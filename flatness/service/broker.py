@@ -32,6 +32,8 @@ def celery_for(url: str) -> Celery:
         options["polling_interval"] = 0.05
     else:
         url = _redis_url(with_quoted_password(url))
+        # An acknowledgement that failed while Redis was down would hold the worker's one prefetch for ever.
+        options["ack_emulation"] = False
     celery = Celery("flatness", broker=url, set_as_current=False)
     celery.conf.update(
         broker_transport=transport,
