@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from flatness.reports.studies import study_csv
 from flatness.schema.service import JobRequest
 from tests.service.conftest import member, require
 
@@ -228,7 +230,7 @@ def test_a_study_is_started_from_a_folder_added_to_and_closed(page, client, tmp_
     for seed in (0, 1):
         (tmp_path / "runs" / f"seed{seed}").mkdir(parents=True)
         saved(runs[seed], f"runs/seed{seed}/epoch-1.pt")
-    (tmp_path / "runs" / "seed0" / "epoch-2.pt").write_text("version https://git-lfs")
+    (tmp_path / "runs" / "seed0" / "epoch-0.pt").write_text("version https://git-lfs")
     page.goto("studies/new")
     page.get_by_label("And a folder of runs").set_input_files(tmp_path / "runs")
     losses_alone(page)
@@ -240,12 +242,18 @@ def test_a_study_is_started_from_a_folder_added_to_and_closed(page, client, tmp_
     press(page, "Add")
     press(page, "Close")
     expect(page.locator(".heading .badge")).to_have_text("succeeded")
-    for words in ("32 test examples, L∞ ε = 0.01", "epoch-2 failed", "intervals over seeds", "on held-out examples"):
+    for words in ("32 test examples, L∞ ε = 0.01", "epoch-0 failed", "intervals over seeds", "on held-out examples"):
         expect(page.locator("main")).to_contain_text(words)
     chosen = next(each for each in client.studies.get(page.url[-24:]).result.checkpoints if each.held_out)
     expect(page.get_by_role("row").filter(has_text=chosen.name).last).to_contain_text(
         f"{chosen.held_out.robust_loss.value:.3f}"
     )
+    with page.expect_download() as download:
+        press(page, "CSV")
+    assert download.value.suggested_filename != "table.csv"
+    study = client.studies.get(page.url[-24:]).result
+    sound = study.model_copy(update={"checkpoints": [each for each in study.checkpoints if each.test]})
+    assert download.value.path().read_text().splitlines()[0] == study_csv(sound).splitlines()[0]
 
     press(page, "Change and run again")
     expect(page.locator("select[multiple] option:checked")).to_have_count(3)
@@ -257,6 +265,22 @@ def test_a_study_is_started_from_a_folder_added_to_and_closed(page, client, tmp_
     press(page, "Cancel")
     expect(page.get_by_text("This was cancelled.")).to_be_visible()
     assert "Cancel this study?" in page.questions[-1]
+
+
+def test_a_plot_on_a_phone_has_text_that_can_be_read(page, client, runs, saved):
+    job = measured(client, saved(runs[1], "很长的模型名字" * 8 + ".pt"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(f"jobs/{job.id}")
+    (image := page.locator("picture img").first).scroll_into_view_if_needed()
+    expect(image).to_have_js_property("complete", True)
+    source, shown = image.evaluate("it => [it.currentSrc, it.width]")
+    page.goto(source)
+    whole, *texts = page.locator("svg, text").evaluate_all("all => all.map(it => it.getBoundingClientRect().toJSON())")
+    assert "模型" in page.content()
+    assert min(min(text["height"], 2 * text["width"]) for text in texts) * shown / whole["width"] >= 9
+    assert all(whole["left"] <= text["left"] and text["right"] <= whole["right"] for text in texts)
+    rows = sorted((round(text["top"]), text["left"], text["right"]) for text in texts)
+    assert all(one[0] < after[0] or one[2] < after[1] for one, after in pairwise(rows))
 
 
 def test_a_dataset_is_replaced_and_deleted_and_a_phone_needs_no_sideways_scrolling(
