@@ -12,7 +12,7 @@ from flatness.decisions.gate.runs import awaits_epsilon, listed, run_of, sides_o
 from flatness.decisions.gate.steps import CANDIDATE, Gate, Step
 from flatness.engine.devices import Device, chosen_device
 from flatness.engine.jobs.measurement import measure_split
-from flatness.engine.jobs.tracking import part_of
+from flatness.engine.jobs.metering import part_of
 from flatness.engine.model.loading import Model, sha256_of
 from flatness.errors import FlatnessError, concerning
 from flatness.inputs.datasets.sources import open_split, usual_epsilon_of

@@ -19,6 +19,7 @@ def measure(
     model: Model,
     data: Data,
     *,
+    keep_points: bool = False,
     device: Device = None,
     on_progress: OnProgress | None = None,
     **options: Unpack[MeasureKeywords],
@@ -26,12 +27,15 @@ def measure(
     """Robust loss and flatness of a file, a hub's model or a live module, which is left as it was.
 
     `data` is a built-in name, a file, a folder, a pair (images, labels), a dataset or a loader. docs/inputs.md has the
-    forms of both, and docs/measures.md explains the options.
+    forms of both, and docs/measures.md explains the options. With `keep_points` the result has the adversarial images
+    as `points`, and the worst ν as `worst_shift`.
     """
     subjects = Subjects([model], options)
     split, settings = open_for(data, Settings, subjects.options)
     split = split.part(settings).read()  # and a large folder's listing is let go
-    return measure_split(subjects.loadable(model), split, settings, device=device, on_progress=on_progress)
+    return measure_split(
+        subjects.loadable(model), split, settings, keep_points=keep_points, device=device, on_progress=on_progress
+    )
 
 
 @showing(LandscapeSettings)

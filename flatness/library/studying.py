@@ -20,7 +20,7 @@ from flatness.decisions.studies.parts import Part, plan_parts
 from flatness.decisions.studies.summary import due_for_held_out, summarise
 from flatness.engine.devices import Device
 from flatness.engine.jobs.measurement import measure_split
-from flatness.engine.jobs.tracking import part_of
+from flatness.engine.jobs.metering import part_of
 from flatness.engine.model.loading import Model
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.sources import open_split, usual_epsilon_of

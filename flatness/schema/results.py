@@ -1,7 +1,7 @@
 """What a job gives back. docs/measures.md defines each figure."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, computed_field
 
@@ -17,6 +17,10 @@ from flatness.schema.figures import (
 )
 from flatness.schema.settings import ResolvedLandscapeSettings, ResolvedSettings
 from flatness.schema.shown import Shown
+from flatness.schema.tensors import Tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Gain = Literal["onednn", "interpreter", "cuda_graphs", "stacking"]
 
@@ -71,6 +75,31 @@ class Result(Measures, Shown):
     settings: ResolvedSettings
     provenance: Provenance
     cost: Cost
+    _tensors: Tensors | None = None
+
+    def with_tensors(self, tensors: Tensors | None) -> Self:
+        self._tensors = tensors
+        return self
+
+    @property
+    def tensors(self) -> Tensors | None:
+        """With `keep_points`, as are the next three."""
+        return self._tensors
+
+    @property
+    def points(self) -> "Tensor | None":
+        """The adversarial images that give the robust loss, in the order of `per_example`."""
+        return self._tensors.points if self._tensors else None
+
+    @property
+    def worst_points(self) -> "Tensor | None":
+        """Those that give the worst case's `perturbed_loss`, under `worst_shift`."""
+        return self._tensors.worst_points if self._tensors else None
+
+    @property
+    def worst_shift(self) -> "Mapping[str, Tensor] | None":
+        """The worst ν, by the names of the parameters that it is added to."""
+        return self._tensors.worst_shift if self._tensors else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

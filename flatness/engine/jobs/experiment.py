@@ -14,7 +14,7 @@ import torch
 
 import flatness
 from flatness.engine.devices import Device, chosen_device, exact_arithmetic
-from flatness.engine.jobs.tracking import Tracker
+from flatness.engine.jobs.metering import Meter
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.model.calling import find_call
 from flatness.engine.model.classifier import Classifier
@@ -48,14 +48,14 @@ class Experiment:
     objective: Objective
     split: Split
     sample: Sample
-    tracker: Tracker
+    meter: Meter
     model_sha256: str
     started: float
     fallbacks: list[str]  # before the runner's own
     trusts_labels: bool
 
     def robust_loss(self, preset: Preset) -> tuple[Points, Evidence]:
-        with self.tracker.stage("robust loss", LIKELY_PASSES[preset].robust_loss):
+        with self.meter.stage("robust loss", LIKELY_PASSES[preset].robust_loss):
             reference = robust_loss(self.objective, PRESETS[preset])
             if not self.trusts_labels:  # the probes saw few examples, and the whole sample's predictions are at hand
                 check_labels(self.objective.labels, reference.clean_logits.argmax(1), self.sample.names)
@@ -65,7 +65,7 @@ class Experiment:
         """`options` with the ε that is used. If that is yet to be found, the objective gets it too."""
         if not options.auto_epsilon:
             return options
-        with self.tracker.stage("finding ε", 0):
+        with self.meter.stage("finding ε", 0):
             epsilon = usable_epsilon(self.objective, self.split, self.objective.threat.epsilon)
         self.objective = self.objective.within(epsilon or self.objective.threat.epsilon)
         return options.changed(epsilon=self.objective.threat.epsilon, auto_epsilon=False)
@@ -145,18 +145,18 @@ def run_experiment(
         loss, threat = loss_of(options.loss), threat_of(options.norm, options.epsilon)
         while True:
             try:
-                runner, tracker = (
+                runner, meter = (
                     Runner(classifier, loss, as_images(pixels[:16]), plan),
-                    Tracker(len(labels), on_progress),
+                    Meter(len(labels), on_progress),
                 )
-                runner.on_pass = tracker.count
+                runner.on_pass = meter.count
                 with runner.running():
                     check_accuracy(runner, split, options)
                     noise = Noise(runner.weights, runner.layers, options.seed)
                     objective = Objective(runner, pixels, labels, threat, options.seed, noise)
                     return work(
                         Experiment(
-                            objective, split, sample, tracker, loaded.sha256, started, fallbacks, options.allow_chance
+                            objective, split, sample, meter, loaded.sha256, started, fallbacks, options.allow_chance
                         )
                     )
             except RuntimeError as error:

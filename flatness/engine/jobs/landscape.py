@@ -39,11 +39,11 @@ def landscape_of_split(
 def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Landscape:
     settings = experiment.settled(settings)
     half, passes = settings.points // 2, likely_passes(settings)
-    experiment.tracker.plan(LIKELY_PASSES["fast"].robust_loss + passes)
+    experiment.meter.plan(LIKELY_PASSES["fast"].robust_loss + passes)
     reference, evidence = experiment.robust_loss("fast")
     walks, direction = Walks(reference, half, settings.length), partial(_direction, reference, settings)
     surface, errors = None, None
-    with experiment.tracker.stage("landscape", passes):
+    with experiment.meter.stage("landscape", passes):
         if settings.surface:
             grid = walks.plane(direction(settings.direction, 0), direction("random", 1))
             line, surface = grid[:, half], Surface(losses=grid[..., 0].tolist(), clean_losses=grid[..., 1].tolist())

@@ -1,6 +1,7 @@
 """A measurement: the robust loss, and then whichever measures were asked for, all from that one search."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from flatness.engine.jobs.pictures import pictures
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
+from flatness.engine.search.objective import exported
 from flatness.engine.search.points import Points
 from flatness.errors import printable
 from flatness.inputs.datasets.split import Sample, Split
@@ -21,6 +23,7 @@ from flatness.presets import LIKELY_PASSES, likely_passes
 from flatness.schema.figures import AverageFlatness, ClassFigures, CurvePoint, Estimate, LossSplit, Searched
 from flatness.schema.results import Gain, Measurement, OnProgress, PerExample
 from flatness.schema.settings import ResolvedSettings
+from flatness.schema.tensors import Tensors
 from flatness.statistics import Mean, share
 
 
@@ -29,12 +32,13 @@ def measure_split(
     split: Split,
     settings: ResolvedSettings,
     *,
+    keep_points: bool = False,
     device: Device = None,
     on_progress: OnProgress | None = None,
     without: Collection[Gain] = (),
 ) -> Measurement:
     return run_experiment(
-        partial(_measurement, settings),
+        partial(_measurement, settings, keep_points),
         model,
         split,
         # The protocol is in float32 throughout.
@@ -52,15 +56,16 @@ class _Stage(NamedTuple):
     work: Callable[[], Measured]
 
 
-def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurement:
-    settings, tracker, sample = experiment.settled(settings), experiment.tracker, experiment.sample
-    tracker.plan(likely_passes(settings))
+def _measurement(settings: ResolvedSettings, keep_points: bool, experiment: Experiment) -> Measurement:
+    experiment.objective = replace(experiment.objective, keeps_points=keep_points)
+    settings, meter, sample = experiment.settled(settings), experiment.meter, experiment.sample
+    meter.plan(likely_passes(settings))
     reference, evidence = experiment.robust_loss(settings.preset)
     found: dict[str, Measured] = {}
-    stages = list(_stages(Subject(reference, settings, tracker.expect), found))
-    tracker.expect_later(sum(stage.passes for stage in stages))
+    stages = list(_stages(Subject(reference, settings, meter.expect), found))
+    meter.expect_later(sum(stage.passes for stage in stages))
     for stage in stages:
-        with tracker.stage(stage.field.replace("_", " "), stage.passes):
+        with meter.stage(stage.field.replace("_", " "), stage.passes):
             found[stage.field] = stage.work()
     for measured in found.values():  # a later stage may have raised the robust loss that these rest on
         for figure in measured.figure if isinstance(measured.figure, list) else [measured.figure]:
@@ -103,7 +108,8 @@ def _measurement(settings: ResolvedSettings, experiment: Experiment) -> Measurem
     if measurement.saturated:
         measurement.usable_epsilon = experiment.lower_epsilon()
         measurement.cost = experiment.cost()
-    return measurement
+    tensors = {name: value for measured in found.values() for name, value in measured.tensors.items()}
+    return measurement.with_tensors(Tensors(exported(reference.points), **tensors) if keep_points else None)
 
 
 def _per_class(sample: Sample, reference: Points) -> Iterator[ClassFigures]:

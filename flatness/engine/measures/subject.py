@@ -37,6 +37,7 @@ class Subject:
 class Measured:
     figure: Any  # for the measure's field of the result
     per_example: Mapping[str, Array] = field(default_factory=dict)
+    tensors: Mapping[str, Any] = field(default_factory=dict)  # for fields of `Tensors`, if the objective keeps points
 
 
 class Measure(Protocol):

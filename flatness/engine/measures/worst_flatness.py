@@ -3,6 +3,7 @@
 from flatness.engine.measures.subject import Measured, Subject
 from flatness.engine.search import protocol
 from flatness.engine.search.balls import WeightBall
+from flatness.engine.search.objective import exported
 from flatness.engine.search.points import Points, rises
 from flatness.engine.search.worst import ascents
 from flatness.presets import LIKELY_PASSES, Effort, Protocol
@@ -22,7 +23,12 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
     figure = Flatness(
         **dict(rise), radius=ball.radius, perturbed_loss=reference.mean_loss + rise.value, shortfall=shortfall
     )
-    return Measured(figure, {"worst_flatness": by_example})
+    if worst.points is None:
+        return Measured(figure, {"worst_flatness": by_example})
+    shift = dict(zip(ball.layers.names, map(exported, ball.layers.split(worst.shift)), strict=True))
+    return Measured(
+        figure, {"worst_flatness": by_example}, {"worst_points": exported(worst.points), "worst_shift": shift}
+    )
 
 
 def measure(subject: Subject) -> Measured:

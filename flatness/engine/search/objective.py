@@ -27,6 +27,7 @@ class Objective:
     threat: Threat
     seed: int
     noise: Noise
+    keeps_points: bool = False  # also those under the worst ν, which take as much room as the sample
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -86,6 +87,11 @@ def as_pixels(images: Array, device: torch.device) -> Tensor:
 
 def as_images(pixels: Tensor) -> Tensor:
     return pixels if pixels.is_floating_point() else pixels.float().div_(255)
+
+
+def exported(tensor: Tensor) -> Tensor:
+    """A copy as users expect one: on the CPU, in the usual layout, and a view of nothing."""
+    return tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def rows_of(points: Tensor, rows: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ def ascents(reference: Points, ball: WeightBall, protocol: Protocol) -> Iterator
         ascent = JointAscent(objective, points, shift, move, protocol.minibatch)
         for size in protocol.run.sizes:
             ascent.sweep(size)
-        yield Worst(ascent.shift, objective.losses(objective.runner.at(ascent.weights), points), None)
+        losses = objective.losses(objective.runner.at(ascent.weights), points)
+        yield Worst(ascent.shift, losses, None, points if objective.keeps_points else None)
 
 
 def _run(objective: Objective, protocol: Protocol, purpose: object, model: Passes, rows: Tensor) -> Reached:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flatness.engine.search.ascent import chosen
 from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.objective import Objective
@@ -40,6 +41,7 @@ class Worst(NamedTuple):
     shift: Tensor
     losses: Tensor  # of each example under it
     shortfall: float | None
+    points: Tensor | None  # that give those losses, if the objective keeps them
 
     def loss(self) -> float:
         return float(self.losses.mean())
@@ -142,11 +144,16 @@ def _turns(reference: Points, ascent: _Ascent, effort: Effort, target: int | Non
         if turn or lessons.is_rugged:
             waves.deepen(insists=lessons.is_rugged)
         # Both terms get both sets of points, so that neither is searched harder than the other.
-        losses = points.losses.maximum(reference.objective.losses(points.model, reference.points))
+        theirs = reference.objective.losses(points.model, reference.points)
+        kept = (
+            chosen(theirs > points.losses, reference.points, points.points)
+            if reference.objective.keeps_points
+            else None
+        )
         reference.score(points.points)
         # What more search would add to both terms is no flatness.
         left = max(joint - seen, 0) + (points.shortfall or 0) - (reference.shortfall or 0)
-        yield Worst(ascent.shift, losses, max(left, 0))
+        yield Worst(ascent.shift, points.losses.maximum(theirs), max(left, 0), kept)
         gain, before = points.mean_loss - (before or seen), points.mean_loss
         if not gain > WORTH_A_TURN * effort.tolerance * max(before - reference.mean_loss, before / 100):
             return

@@ -11,7 +11,7 @@ COST = {Want.LOGITS: 0.5, Want.INPUT_GRADIENT: 1.0, Want.BOTH_GRADIENTS: 1.5}
 SECONDS_BETWEEN_REPORTS = 0.1
 
 
-class Tracker:
+class Meter:
     """Work is counted in gradient passes of the whole sample. Searches adapt, so a stage's share is a guess."""
 
     def __init__(self, examples: int, on_progress: OnProgress | None) -> None:
