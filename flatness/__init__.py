@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from flatness.library.measuring import landscape, measure
     from flatness.library.studying import compare, study
     from flatness.reports.plots.drawing import plot
+    from flatness.training.tracker import Tracker
 
 __version__ = "0.1.0"
-__all__ = ["Client", "FlatnessError", "check", "compare", "landscape", "measure", "plot", "study"]
+__all__ = ["Client", "FlatnessError", "Tracker", "check", "compare", "landscape", "measure", "plot", "study"]
 
 _HOMES = {
     "Client": "client.client",
     "FlatnessError": "errors",
+    "Tracker": "training.tracker",
     "plot": "reports.plots.drawing",
     "check": "library.checking",
     "compare": "library.studying",

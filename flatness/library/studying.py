@@ -24,12 +24,13 @@ from flatness.engine.jobs.metering import part_of
 from flatness.engine.model.loading import Model
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.sources import open_split, usual_epsilon_of
+from flatness.inputs.datasets.split import Split
 from flatness.library.measuring import measure
 from flatness.schema.datasets import Data, decoding_in, settings_in
 from flatness.schema.keywords import MeasureKeywords, showing
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import OnProgress
-from flatness.schema.settings import Settings
+from flatness.schema.settings import ResolvedSettings, Settings
 from flatness.schema.studies import StudiedCheckpoint, StudyResult
 from flatness.subjects import Subjects
 
@@ -59,7 +60,7 @@ def study(
     on_progress: OnProgress | None = None,
     **options: Unpack[MeasureKeywords],
 ) -> StudyResult:
-    """Measure many checkpoints alike, or take their results. `labels`, by name, add to those in the names."""
+    """Measure many checkpoints alike, or take results or tracked runs. `labels`, by name, add to those in the names."""
     members = by_name(models)
     labelled = labels_for(labels, [*members])
     if given := measured_entries(members, labelled, {"train_data": train_data, **options}):
@@ -69,11 +70,7 @@ def study(
     data = rereadable(data)
     chosen = with_one_epsilon(partial(measure, device=device), members, data, options, on_progress)
     subjects = Subjects(members.values(), chosen)
-    asked, decoding = settings_in(Settings, subjects.options), decoding_in(subjects.options)
-    test = open_split(data, decoding, asked.normalize)
-    train = None if train_data is None else open_split(train_data, decoding.changed(split="train"), asked.normalize)
-    parts = plan_parts(asked, len(test), len(train) if train else None, usual_epsilon_of(data))
-    splits = {part: (train if train and part == "train" else test).part(own).read() for part, own in parts.items()}
+    parts, splits = read_parts(data, train_data, subjects.options)
     entries = {name: StudiedCheckpoint(name=name, labels=labelled[name]) for name in members}
     losses: dict[str, list[float]] = {}  # on test examples
     steps = len(members) * len(parts)
@@ -101,3 +98,18 @@ def study(
     if failure := total_failure((name, entry.error) for name, entry in entries.items()):
         raise failure
     return summarise([*entries.values()], losses.get)
+
+
+def read_parts(
+    data: Data, train_data: Data | None, options: Mapping[str, Any]
+) -> tuple[dict[Part, ResolvedSettings], dict[Part, Split]]:
+    """What a study measures of each checkpoint, and the examples for that, in memory."""
+    asked, decoding = settings_in(Settings, options), decoding_in(options)
+    test = open_split(data, decoding, asked.normalize)
+    train = None if train_data is None else open_split(train_data, decoding.changed(split="train"), asked.normalize)
+    parts = plan_parts(asked, len(test), len(train) if train else None, usual_epsilon_of(data))
+    tested = {part: own for part, own in parts.items() if part != "train"}
+    splits: dict[Part, Split] = dict.fromkeys(tested, test.part(*tested.values()).read())
+    if train:
+        splits["train"] = train.part(parts["train"]).read()
+    return parts, splits

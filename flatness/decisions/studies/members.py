@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from flatness.decisions.studies.naming import names_of
 from flatness.errors import FlatnessError, ProblemDetails
@@ -14,9 +14,20 @@ from flatness.inputs.archives import first_bytes
 from flatness.schema.requests import invalid_request
 from flatness.schema.results import Measurement, Result
 from flatness.schema.service import StudyEntry
-from flatness.schema.studies import StudiedCheckpoint
+from flatness.schema.studies import Labels, StudiedCheckpoint, StudyResult
 
-Measured = Result | tuple[Result, Result]  # on test examples, or on those and on training examples
+# On test examples, or on those and on training examples, or of each checkpoint of a run.
+Measured = Result | tuple[Result, Result] | StudyResult
+
+
+class TrackedStudy(StudyResult):
+    """A study that keeps what it takes to join others."""
+
+    robust_losses: dict[str, list[float]] = Field({}, description="Of each test example, by checkpoint.")
+
+
+class GivenEntry(StudyEntry):
+    held_out: Result | None = Field(None, exclude=True)  # a server takes none
 
 
 def by_name(models: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
@@ -30,8 +41,8 @@ def by_name(models: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
 
 def measured_fields(member: object) -> dict[str, Any] | None:
     """Those of a `StudyEntry`, for a result or a file of `flatness measure --json`. None for a model."""
-    if isinstance(member, str | os.PathLike) and Path(member).suffix.lower() == ".json":
-        member = _read_result(Path(member))
+    if isinstance(member := _opened(member), StudyResult):
+        raise FlatnessError("invalid_request", "This is a whole study, not one checkpoint. Give it to `study`.")
     test, train = member if isinstance(member, tuple) and len(member) == 2 else (member, None)
     if not isinstance(test, Result):
         return None
@@ -41,17 +52,18 @@ def measured_fields(member: object) -> dict[str, Any] | None:
 
 
 def measured_entries(
-    members: Mapping[str, object], labels: Mapping[str, object], options: Mapping[str, object]
+    members: Mapping[str, object], labels: Mapping[str, Labels], options: Mapping[str, object]
 ) -> list[StudyEntry]:
-    """An entry for each if they are results, and none if they are models."""
-    known = {name: fields for name, member in members.items() if (fields := measured_fields(member))}
+    """An entry for each if they are results, or for each of a study's checkpoints. Empty if they are models."""
+    folders = _folders(members)
+    known = [own for name in members if (own := _entries(name, _opened(members[name]), labels[name], folders[name]))]
     if known and len(known) < len(members):
         raise mixed()
     if known and (given := [name for name, value in options.items() if value is not None]):
         raise FlatnessError(
             "invalid_request", f"These results are measured already, so `{given[0]}` cannot apply. Leave it out."
         )
-    entries = [StudyEntry.parse(fields | {"name": name, "labels": labels[name]}) for name, fields in known.items()]
+    entries = [entry for own in known for entry in own]
     require_alike(entries)
     return entries
 
@@ -67,7 +79,7 @@ def require_alike(entries: Sequence[StudyEntry]) -> None:
 
 
 def as_checkpoint(entry: StudyEntry) -> StudiedCheckpoint:
-    return StudiedCheckpoint(**{name: getattr(entry, name) for name in ("name", "labels", "test", "train", "error")})
+    return StudiedCheckpoint(**{name: value for name, value in entry if name in StudiedCheckpoint.model_fields})
 
 
 def mixed() -> FlatnessError:
@@ -95,10 +107,41 @@ def each_failed(name: str, first: FlatnessError, count: int) -> FlatnessError:
     )
 
 
-def _read_result(path: Path) -> Result:
+def _entries(name: str, member: object, labels: Labels, folder: str) -> list[StudyEntry]:
+    if not isinstance(member, StudyResult):
+        fields = measured_fields(member)
+        return [StudyEntry.parse(fields | {"name": name, "labels": labels})] if fields else []
+    losses = member.robust_losses if isinstance(member, TrackedStudy) else {}
+    entries: list[StudyEntry] = []
+    for each in member.checkpoints:
+        found = {"test": each.test, "train": each.train, "held_out": each.held_out}
+        fields = {"error": each.error} if each.error else found | {"robust_losses": losses.get(each.name)}
+        if each.error or each.test:  # a study that still runs has others
+            entries.append(GivenEntry.parse(fields | {"name": folder + each.name, "labels": each.labels | labels}))
+    if not entries:
+        raise FlatnessError("no_result", f"The study {name} has no result yet. Wait for it, or leave it out.", 409)
+    return entries
+
+
+def _folders(members: Mapping[str, object]) -> dict[str, str]:
+    """What the names of a study's checkpoints start with. A file name that every study has says nothing."""
+    are_files = all(isinstance(member, str | os.PathLike) for member in members.values())
+    if are_files and len({name.rpartition("/")[2] for name in members}) == 1:
+        return {name: "".join(name.rpartition("/")[:2]) for name in members}
+    return {name: f"{name}/" for name in members}
+
+
+def _opened(member: object) -> object:
+    is_json = isinstance(member, str | os.PathLike) and Path(member).suffix.lower() == ".json"
+    return _read_result(Path(str(member))) if is_json else member
+
+
+def _read_result(path: Path) -> Result | StudyResult:
     first_bytes(path)  # for its error
     try:
         fields = json.loads(path.read_bytes())
+        if "checkpoints" in fields:
+            return TrackedStudy.model_validate(fields)
         return (Measurement if "per_example" in fields else Result).model_validate(fields)
     except (ValueError, TypeError, RecursionError) as error:
         reason = invalid_request(error.errors()[:1]).detail if isinstance(error, ValidationError) else f"{error}."

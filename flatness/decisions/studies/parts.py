@@ -36,10 +36,12 @@ def plan_parts(
 
 
 def contenders(test_losses: Mapping[str, Sequence[float]]) -> list[str]:
-    """The checkpoints that held-out examples must choose among: none, if one is clearly the best.
-
-    They are those whose robust loss on test examples is not clearly above the lowest, example by example.
-    """
-    lowest = min(test_losses.values(), key=np.mean, default=())
-    close = [name for name, own in test_losses.items() if Mean.of(np.subtract(own, lowest)).estimate(CLEARLY).low <= 0]
+    """The checkpoints that held-out examples must choose among: none, if one is clearly the best."""
+    close = near_the_lowest(test_losses)
     return close if len(close) > 1 else []
+
+
+def near_the_lowest(test_losses: Mapping[str, Sequence[float]]) -> list[str]:
+    """Those whose robust loss on test examples is not clearly above the lowest, example by example."""
+    lowest = min(test_losses.values(), key=np.mean, default=())
+    return [name for name, own in test_losses.items() if Mean.of(np.subtract(own, lowest)).estimate(CLEARLY).low <= 0]

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from flatness.engine.building.built import Shape
 from flatness.engine.building.canonical import write_export, write_script
 from flatness.engine.building.foreign import cause, contained
+from flatness.engine.building.templates import Template
 from flatness.engine.graph.recording import record
 from flatness.engine.model import torchscript
 from flatness.engine.model.calling import Call, batches_of
@@ -52,6 +53,29 @@ def export(module: nn.Module, shape: Shape, path: Path) -> None:
         f"Neither torch.export nor TorchScript can write this model ({reason}), and a server runs no Python of yours. "
         "Mend that, or measure it without a server.",
     ) from failures[0]
+
+
+class Exporter:
+    """Exports one module again and again as it trains. New weights go into the last export, while that still fits."""
+
+    def __init__(self, shape: Shape) -> None:
+        self._shape, self._size = shape, 0
+        self._template: Template | None = None
+
+    def export(self, module: nn.Module, path: Path) -> None:
+        with contained(), _silenced():
+            if template := self._template:
+                reference = load(module, CPU).module
+                with suppress(Exception):  # the model has changed in more than its weights
+                    template.take_weights(reference)
+                    _compare(reference, template.module, [_images(self._size, self._shape, seed=1)])
+                    template.write(path)
+                    return
+            self._template = None
+            export(module, self._shape, path)
+            with suppress(LookupError):
+                template = Template(path)
+                self._template, self._size = template, _batch_sizes(template.module, self._shape)[0]
 
 
 def _ways(module: nn.Module, sizes: list[int]) -> list[tuple[Writer, list[int]]]:

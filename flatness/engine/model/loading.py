@@ -52,6 +52,25 @@ def load(model: Model, device: torch.device) -> Loaded:
     return Loaded(module, sha256, parameters, ["The weights were converted to float32."] * converts)
 
 
+def require_callable(model: object) -> None:
+    """That a model in training can be called on images, as far as that shows without calling it."""
+    if not isinstance(model, nn.Module):
+        raise FlatnessError("not_a_checkpoint", f"A {type(model).__name__} is not a model. Give an nn.Module.")
+    model = _unwrapped(model)
+    forward = getattr(model.forward, "__qualname__", "")
+    if forward in ("_forward_unimplemented", "LightningModule.forward"):
+        parts = ", ".join(name for name, _ in model.named_children())[:200] or "none"
+        raise FlatnessError(
+            "model_failed",
+            f"{type(model).__name__} has no `forward`. Write one that takes images and gives class scores, or give the "
+            f"submodule that has one, which the Lightning callback takes by name as `model`. Its submodules: {parts}.",
+        )
+
+
+def gpu_of(model: nn.Module) -> torch.device | None:
+    return next((each.device for each in model.parameters() if each.is_cuda), None)
+
+
 def sha256_of(model: Model) -> str:
     """Of a file, or of a live module's tensors."""
     if not isinstance(model, nn.Module):
@@ -101,15 +120,31 @@ def _tied_names(module: nn.Module) -> list[list[str]]:
     return list(groups.values())
 
 
-def _copied(model: nn.Module, device: torch.device) -> nn.Module:
+def _unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model.get_submodule("_orig_mod" if hasattr(model, "_orig_mod") else "module")
+    return model
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """Of a copy. A compiled `forward`, as Lightning sets one, would still call the original."""
+    if torchscript.is_script(module):
+        return module
+    if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+        del module.forward
+    for name, child in module._modules.items():
+        module._modules[name] = None if child is None else _uncompiled(_unwrapped(child))
+    return module
+
+
+def _copied(model: nn.Module, device: torch.device) -> nn.Module:
+    model = _unwrapped(model)
     # A module in training may hold results of its last pass, and `deepcopy` refuses tensors with a history.
     held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, Tensor)]
     with torch.no_grad():
         try:
             detached = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
-            return copy.deepcopy(model, detached | torchscript.copies(model, device))
+            return _uncompiled(copy.deepcopy(model, detached | torchscript.copies(model, device)))
         except (TypeError, RuntimeError) as error:
             raise FlatnessError(
                 "unloadable_checkpoint",

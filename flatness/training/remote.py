@@ -1,0 +1,91 @@
+"""A run's epochs, measured by a server. Exporting changes the state of the whole process, so only it holds the loop."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flatness.client.client import Client, _fields
+from flatness.client.uploading import Source
+from flatness.decisions.studies.parts import Part
+from flatness.engine.building.exporting import Exporter
+from flatness.errors import FlatnessError, cancelled
+from flatness.inputs.archives import file_sha256
+from flatness.inputs.datasets.split import Split
+from flatness.schema.results import Measurement, OnProgress
+from flatness.schema.service import MOST_ENTRIES, JobRequest, StudyEntry, StudyRequest
+from flatness.schema.settings import ResolvedSettings
+from flatness.subjects import Subjects
+from flatness.training.failures import logger
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Remote:
+    def __init__(
+        self,
+        server: str,
+        token: str | None,
+        device: str,
+        parts: Mapping[Part, ResolvedSettings],
+        splits: Mapping[Part, Split],
+    ) -> None:
+        self._server, self._token, self._device = server, token, device
+        JobRequest.parse(_fields(parts["test"], device) | {"checkpoint": "0" * 64, "dataset": "any"})
+        channels, height, width = splits["test"].contents.shape
+        self._exporter = Exporter((channels, height, width))
+        self._unsent: dict[str, Path] = {}  # by epoch's name
+        self._datasets = {part: self._sent(splits[part], parts, part) for part in parts}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned rank makes its own connection."""
+        return {name: value for name, value in vars(self).items() if name != "_client"}
+
+    def snapshot(self, model: "nn.Module", name: str) -> str:
+        """The id that it will have on the server. It waits on disk, so a slow server costs no memory."""
+        self._exporter.export(model, file := Path(tempfile.mkdtemp(dir=self._folder), f"{name}.pt2"))
+        self._unsent[name] = file
+        return file_sha256(file)
+
+    def measure(
+        self, name: str, checkpoint: str, part: Part, settings: ResolvedSettings, on_progress: OnProgress | None
+    ) -> Measurement:
+        if file := self._unsent.get(name):
+            self._client.checkpoints.upload(file)
+            self._unsent.pop(name).unlink()
+        fields = _fields(settings, self._device) | {"checkpoint": checkpoint, "dataset": self._datasets[part]}
+        job = self._client.jobs.submit(JobRequest.parse(fields))
+        if job.waiting:
+            logger.warning("flatness: %s waits. %s", name, job.waiting)
+        job = self._client.jobs.wait(job.id, on_progress)
+        if job.status != "succeeded":
+            raise FlatnessError.from_problem(job.error) if job.error else cancelled(job.id)
+        return self._client.jobs.measurement(job.id)
+
+    def publish(self, name: str, entries: Sequence[StudyEntry], settings: ResolvedSettings) -> str | None:
+        """The page of a study on the server. Its jobs are those that are done already."""
+        fields = {"name": name, "dataset": self._datasets["test"], "train_dataset": self._datasets.get("train")}
+        fields |= _fields(settings, self._device)
+        studies = self._client.studies
+        study = studies.submit(StudyRequest.parse({**fields, "checkpoints": entries[:MOST_ENTRIES], "open": True}))
+        for entry in entries[MOST_ENTRIES:]:
+            studies.enter(study.id, entry)
+        return studies.close(study.id).url
+
+    def _sent(self, split: Split, parts: Mapping[Part, ResolvedSettings], part: Part) -> str:
+        data: Any = split
+        source = Source(self._client.datasets, self._client.checkpoints, data, Subjects([], {}), parts[part])
+        return source.sent(lambda _: [*parts.values()])
+
+    @cached_property
+    def _client(self) -> Client:
+        return Client(self._server, self._token)
+
+    @cached_property
+    def _folder(self) -> str:
+        weakref.finalize(self, shutil.rmtree, folder := tempfile.mkdtemp(prefix="flatness-"), ignore_errors=True)
+        return folder
