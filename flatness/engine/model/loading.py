@@ -130,7 +130,8 @@ def _uncompiled(module: nn.Module) -> nn.Module:
     """Of a copy. A compiled `forward`, as Lightning sets one, would still call the original."""
     if torchscript.is_script(module):
         return module
-    if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+    original = getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None)
+    if getattr(original, "__func__", None) is type(module).forward:
         del module.forward
     for name, child in module._modules.items():
         module._modules[name] = None if child is None else _uncompiled(_unwrapped(child))
