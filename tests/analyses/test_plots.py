@@ -119,6 +119,32 @@ def test_every_kind_of_result_can_be_drawn(subjects, monkeypatch, kind, narrow, 
     assert not narrow or min(text.get_size() for text in texts) / 72 * PHONE / figure.get_figwidth() >= 10
 
 
+@pytest.mark.parametrize("epochs", [[9], [1, 9]])
+def test_a_study_draws_each_method_in_its_own_way_against_robust_loss_and_the_gap(subjects, monkeypatch, epochs):
+    def result(loss, flat=1):
+        plain, values = subjects["check"].candidate, {"robust_loss": loss, "worst_flatness": flat}
+        figures = {name: changed(getattr(plain, name), value=v, low=v - 1, high=v + 1) for name, v in values.items()}
+        return changed(plain, **figures)
+
+    flat = {"trades": [1, 2], "awp": [3, 4]}  # by seed
+    runs = {
+        f"{method}/seed{seed}/epoch_{epoch}": (result(3 * value, value), result(value))
+        for method, values in flat.items()
+        for seed, value in enumerate(values)
+        for epoch in epochs
+    }
+    figure = flatness.plot(flatness.study(runs))
+    assert {" trades", " awp"} <= {text.get_text() for text in readable_text(figure, monkeypatch)}
+    scatters = {axes.get_ylabel(): axes for axes in figure.axes if axes.get_xlabel() == "Worst-case flatness"}
+    for against, slope in (("Robust loss", 3), ("Robust generalisation gap", 2)):
+        assert scatters[against].get_title().startswith("Pearson 1.00")
+        one, another = lines = scatters[against].lines
+        assert one.get_color() != another.get_color()
+        assert one.get_marker() != another.get_marker()
+        points = {line.get_label().strip(): {*map(tuple, line.get_xydata())} for line in lines}
+        assert points == {method: {(value, slope * value) for value in values} for method, values in flat.items()}
+
+
 def test_shortened_names_still_differ():
     for names in (LONG, [f"{'a' * 50}{i}{'b' * 50}{j}{'c' * 50}" for i in (0, 1) for j in (0, 1)], [CHINESE, "a"]):
         short = shortened(names, 9).values()

@@ -28,14 +28,17 @@ def band(axes: Axes, places: Sequence[Any], estimates: Sequence[Bounded | None],
     known = [(place, e.value, *_bounds(e)) for place, e in zip(places, estimates, strict=True) if e]
     if known:
         x, values, lows, highs = zip(*known, strict=True)
-        (line,) = axes.plot(x, values, marker="o" * (len(x) <= MOST_MARKERS), label=keyed(label), **style)
+        marker = style.pop("marker", "o") * (len(x) <= MOST_MARKERS)
+        (line,) = axes.plot(x, values, marker=marker, label=keyed(label), **style)
         axes.fill_between(x, lows, highs, color=line.get_color(), alpha=0.18, linewidth=0)
 
 
 def whiskers(axes: Axes, places: Sequence[float], estimates: Sequence[Bounded], label: str = "", **style: Any) -> None:
     """Estimates along the horizontal axis, one to a row."""
     values = [estimate.value for estimate in estimates]
-    axes.errorbar(values, places, xerr=reaches(estimates), fmt="o", capsize=2.5, label=keyed(label), **style)
+    axes.errorbar(
+        values, places, xerr=reaches(estimates), fmt=style.pop("marker", "o"), capsize=2.5, label=keyed(label), **style
+    )
 
 
 def reaches(estimates: Sequence[Bounded]) -> list[list[float]]:
@@ -49,15 +52,19 @@ def _bounds(estimate: Bounded) -> tuple[float, float]:
 
 
 def named_whiskers(
-    axes: Axes, estimates: Mapping[str, Bounded | None], figure: str, saturated: Collection[str] = ()
+    axes: Axes,
+    estimates: Mapping[str, Bounded | None],
+    figure: str,
+    saturated: Collection[str] = (),
+    styles: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> None:
     """One figure, with a row for each name."""
-    known = {row: estimate for row, estimate in enumerate(estimates.values()) if estimate}
-    if known:
-        whiskers(axes, [*known], [*known.values()])
-    for row, name in enumerate(estimates):
-        if name in saturated and row not in known:
+    for row, (name, estimate) in enumerate(estimates.items()):
+        if estimate:
+            whiskers(axes, [row], [estimate], **(styles or {}).get(name, {"color": "C0"}))
+        elif name in saturated:
             axes.text(0.03, row, "saturated", va="center", transform=axes.get_yaxis_transform())
+    axes.containers.clear()  # or the layout would take them for series that share each row
     rows_named(axes, [*estimates])
     titled(axes, figure, "x")
 

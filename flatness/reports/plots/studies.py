@@ -1,7 +1,8 @@
-"""A study: each method through training, flatness against the gap, and flatness by hyper-parameter."""
+"""A study: each method through training, flatness against robust loss and the gap, and by hyper-parameter."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from flatness.decisions.studies.methods import over_runs
 from flatness.decisions.studies.runs import clock_of, grouped
 from flatness.reports.plots.layout import panels
-from flatness.reports.plots.marks import Bounded, band, named_whiskers, titled, whiskers
+from flatness.reports.plots.marks import Bounded, band, keyed, named_whiskers, titled
 from flatness.reports.plots.text import NAME_EMS, elided, shortened
 from flatness.reports.studies import coefficient, study_sentence
 from flatness.reports.wording import TITLES, conditions
@@ -17,6 +18,7 @@ from flatness.schema.figures import FIGURES, MEASURES, figures_of
 from flatness.schema.studies import Correlation, Method, StudiedCheckpoint, StudyResult
 
 MOST_CURVES, MOST_ROWS, MOST_LABELS = 10, 20, 6
+MARKERS = "os^Dv<>PX*"  # one for each curve
 
 
 def draw_study(figure: Figure, study: StudyResult) -> list[str]:
@@ -27,7 +29,8 @@ def draw_study(figure: Figure, study: StudyResult) -> list[str]:
     if not any(len(run.checkpoints) > 1 and run.last for run in study.runs):
         clock = None
     drawings = list(_drawings(study, ranked, clock))
-    for axes, draw in zip(panels(figure, len(drawings), 3), drawings, strict=True):
+    columns = 2 if len(_against(study)) > 1 else 3  # so that each of the two has a row
+    for axes, draw in zip(panels(figure, len(drawings), columns), drawings, strict=True):
         draw(axes)
     return [*_captions(study, MOST_CURVES if clock else MOST_ROWS)]
 
@@ -54,23 +57,37 @@ def _drawings(
     has_gap = any(entry.figure("robust_loss_gap") for entry in ranked)
     for figure in dict.fromkeys(("robust_loss", "robust_loss_gap" if has_gap else "robust_error", *asked)):
         yield partial(_through_training, study, clock, figure) if clock else partial(_at_best, study, figure)
-    against = "robust_loss_gap" if has_gap else "robust_loss"
-    for each in study.correlations:
-        if (each.measured_on, each.against) == ("test", against):
-            yield partial(_correlation, study, each, bool(clock))
+    for against in _against(study):
+        for each in study.correlations:
+            if (each.measured_on, each.against) == ("test", against):
+                yield partial(_correlation, study, each, _styles(study, clock))
     for label in [*{group.label: None for group in study.by_label if group.label != "method"}][:MOST_LABELS]:
         yield partial(_by_label, study, label, (*flatness, "robust_loss")[0])
+
+
+def _against(study: StudyResult) -> list[str]:
+    """What flatness is drawn against. Within one run, robust loss falls and rises again, so only the gap is."""
+    known = [name for name in ("robust_loss", "robust_loss_gap") if any(c.against == name for c in study.correlations)]
+    return known if len(study.runs) > 1 else known[-1:]
+
+
+def _styles(study: StudyResult, clock: str | None) -> dict[str, dict[str, Any]]:
+    """By method. Too many for that have none, unless they are curves, of which only the best are drawn."""
+    methods = study.methods if clock or len(study.methods) <= MOST_CURVES else []
+    names = sorted(each.name for each in methods[:MOST_CURVES])  # so that studies of the same methods look alike
+    return {name: {"color": f"C{number}", "marker": MARKERS[number]} for number, name in enumerate(names)}
 
 
 def _through_training(study: StudyResult, clock: str, figure: str, axes: Axes) -> None:
     timed = {e.name: (e, at) for e in study.checkpoints if isinstance(at := e.labels.get(clock), int | float)}
     is_alone, names = len(study.methods) == 1, shortened(method.name for method in study.methods[:MOST_CURVES])
-    for number, method in enumerate(study.methods[:MOST_CURVES]):
+    styles = _styles(study, clock)
+    for method in study.methods[:MOST_CURVES]:
         own = sorted((pair for pair in timed.values() if pair[0].method == method.name), key=lambda pair: pair[1])
         moments = grouped(own, lambda pair: pair[1])
         for part in ("test", "train") if is_alone and figure != "robust_loss_gap" else ("test",):
             means = [_mean(method, [entry for entry, _ in pairs], figure, part) for pairs in moments.values()]
-            style = {"color": "C1", "linestyle": "--"} if part == "train" else {"color": f"C{number}"}
+            style = {"color": "C1", "linestyle": "--"} if part == "train" else styles[method.name]
             band(axes, [*moments], means, part if is_alone else names[method.name], **style)
     if saturated := [at for entry, at in timed.values() if entry.is_saturated]:
         top = [0.97] * len(saturated)
@@ -91,24 +108,25 @@ def _at_best(study: StudyResult, figure: str, axes: Axes) -> None:
     best = {run.best for run in study.runs}
     entries = grouped((entry for entry in study.checkpoints if entry.name in best), lambda entry: entry.method)
     means = {method.name: _mean(method, entries.get(method.name, ()), figure) for method in study.methods[:MOST_ROWS]}
-    named_whiskers(axes, means, figure, saturated=means.keys() - entries.keys())
+    named_whiskers(axes, means, figure, means.keys() - entries.keys(), _styles(study, None))
 
 
-def _correlation(study: StudyResult, correlation: Correlation, has_legend: bool, axes: Axes) -> None:
-    colours = {method.name: f"C{number}" for number, method in enumerate(study.methods[:MOST_CURVES])}
+def _correlation(study: StudyResult, correlation: Correlation, styles: dict[str, dict[str, Any]], axes: Axes) -> None:
+    names = shortened(styles) if len(styles) > 1 else {}
     points = [
-        (colours.get(entry.method, "grey") if has_legend else "C0", flatness, other)
+        (entry.method, flatness, other)
         for entry in study.checkpoints
         if (flatness := entry.figure(correlation.measure)) and (other := entry.figure(correlation.against))
     ]
-    for colour, own in grouped(points, lambda point: point[0]).items():
-        _, across, up = zip(*own, strict=True)
+    by_method = grouped(points, lambda point: point[0])
+    for method in (each.name for each in study.methods if each.name in by_method):
+        _, across, up = zip(*by_method[method], strict=True)
+        style = styles.get(method, {"color": "grey" if styles else "C0", "marker": "o"})
         x, y = [each.value for each in across], [each.value for each in up]
-        if len(points) > MOST_ROWS:  # so many bars would hide the points
-            axes.plot(x, y, "o", markersize=3, color=colour)
-        else:
-            whiskers(axes, y, across, color=colour)
-            axes.vlines(x, [each.low for each in up], [each.high for each in up], color=colour, alpha=0.5)
+        axes.plot(x, y, linestyle="", label=keyed(names.get(method, "")), **style)
+        if len(points) <= MOST_ROWS:  # more bars would hide the points
+            for draw, places, estimates in ((axes.hlines, y, across), (axes.vlines, x, up)):
+                draw(places, [e.low for e in estimates], [e.high for e in estimates], style["color"], alpha=0.3)
     title = f"Pearson {coefficient(correlation, correlation.pearson)}"
     axes.set(title=title, xlabel=TITLES[correlation.measure], ylabel=TITLES[correlation.against])
 
