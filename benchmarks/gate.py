@@ -17,7 +17,7 @@ from torch import nn
 import flatness
 from benchmarks.cases import TEST_DATA, heading, row
 from examples.network import Network
-from examples.train import EPSILON, train
+from examples.train import EPSILON, stepped_sgd, train
 from flatness.schema.checks import Comparison
 
 RECIPES = {"defended": EPSILON, "undefended": 0.0}  # the ε that each trains against
@@ -28,8 +28,8 @@ LEAST_RECALL = 0.4  # below this, seeds differ by more than half of it
 def trained(epsilon: float, seed: int, file: Path) -> Path:
     if not file.exists():
         torch.manual_seed(seed)
-        optimiser = torch.optim.SGD((network := Network()).parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4)
-        list(train(network, torch.optim.lr_scheduler.MultiStepLR(optimiser, [11], 0.2), EPOCHS, epsilon))
+        network = Network()
+        list(train(network, stepped_sgd(network, [11]), EPOCHS, epsilon))
         torch.jit.script(network.eval()).save(file)
     return file
 

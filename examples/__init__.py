@@ -1,1 +1,1 @@
-"""A small adversarially trained model, the script that trained it, and the demo."""
+"""A small adversarially trained model, the script that trained it, the demo, and a reproduction of the paper."""

@@ -1,4 +1,4 @@
-"""The example classifier: a small residual network for 28×28 grey images in [0, 1]."""
+"""The example classifiers, for 28×28 grey images in [0, 1]."""
 
 import warnings
 from pathlib import Path
@@ -29,6 +29,8 @@ class Stage(nn.Module):
 
 
 class Network(nn.Module):
+    """A small residual network."""
+
     def __init__(self) -> None:
         super().__init__()
         self.stem = convolution(1, 16)
@@ -39,6 +41,14 @@ class Network(nn.Module):
         features = self.stages(self.stem((images - 0.3) / 0.35).relu())
         logits: Tensor = self.head(features.mean((2, 3)))
         return logits
+
+
+class SmallNetwork(nn.Sequential):
+    """It trains four times as fast as `Network`, and with its dense layer it overfits sooner."""
+
+    def __init__(self) -> None:
+        features = (convolution(1, 16, stride=2), nn.ReLU(), convolution(16, 32, stride=2), nn.ReLU())
+        super().__init__(*features, nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
 def weights_file(epoch: int) -> Path:
