@@ -17,6 +17,7 @@ class Run:
     sizes: tuple[float, ...]
     momentum: float = 0.3
     noise: float = 0.0  # on the weights, for the first step's gradient. It fades to nothing before the last steps.
+    blurs: bool = False  # the images, and lets them leave the ball, as far as the threat asks. Both fade likewise.
     scored_starts: int = 0  # how many of the points that steps start from count too, beside the last point
 
     @property
@@ -28,7 +29,7 @@ def run_of(steps: int) -> Run:
     """Steps shrink from over ε. A long run has the time to find its way under noise, which hides small maxima."""
     if steps == 1:
         return Run((1.0,))
-    return Run(tuple(np.linspace(1.4, max(1.5 / steps, 0.05), steps).tolist()), noise=NOISE * (steps > 8))
+    return Run(tuple(np.linspace(1.4, max(1.5 / steps, 0.05), steps).tolist()), noise=NOISE * (steps > 8), blurs=True)
 
 
 def following(steps_to_the_end: int) -> Run:

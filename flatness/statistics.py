@@ -65,8 +65,8 @@ class Mean:
 
 
 def share(flags: ArrayLike, confidence: float = 0.95) -> Estimate:
-    """The share of true `flags`, with Wilson's interval, which holds near 0 and 1 too."""
-    values, squared = np.asarray(flags, dtype=np.bool_), _normal_quantile(confidence) ** 2
+    """The share of true `flags`, with Wilson's interval, which holds near 0 and 1 too. Fractions only vary less."""
+    values, squared = np.asarray(flags, dtype=np.float64), _normal_quantile(confidence) ** 2
     value, count = float(values.mean()), len(values)
     centre = (count * value + squared / 2) / (count + squared)
     half = (squared * (count * value * (1 - value) + squared / 4)) ** 0.5 / (count + squared)

@@ -6,15 +6,15 @@ from typing import NamedTuple, get_args
 from pydantic import BaseModel
 
 from app.pages.language import for_people
-from flatness.reports.wording import typed
-from flatness.schema.choices import LOSSES, NORMS, SCALINGS
+from flatness.reports import wording
+from flatness.reports.wording import typed, unusual
+from flatness.schema.choices import NORMS
 from flatness.schema.datasets import Centring, Interpolation
 from flatness.schema.settings import Direction, Precision, Preset
 
 CHOICES: dict[str, Mapping[str, str]] = {
     "norm": {name: norm.symbol for name, norm in NORMS.items()},
-    "loss": LOSSES,
-    "scaling": SCALINGS,
+    **wording.CHOICES,
     **{
         field: {name: name for name in get_args(names)}
         for field, names in {
@@ -46,5 +46,4 @@ def fields_of(model: type[BaseModel], *, but: Collection[str] = ()) -> Iterator[
 
 def filled_from(request: BaseModel, prefix: str = "") -> dict[str, str]:
     """What to type to get `request` again."""
-    defaults = {name: field.default for name, field in type(request).model_fields.items()}
-    return {prefix + name: typed(name, value) for name, value in request if value != defaults[name]}
+    return {prefix + name: typed(name, value) for name, value in unusual(request).items()}

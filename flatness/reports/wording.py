@@ -1,7 +1,9 @@
 """How figures are named and written wherever people read them: tables, reports, plots and pages."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from flatness.decisions.fingerprint import differences
 from flatness.decisions.saturation import epsilon_text, saturation
@@ -10,7 +12,13 @@ from flatness.schema.choices import LOSSES, NORMS, SCALINGS
 from flatness.schema.figures import FIGURES, ClassFigures, Estimate, figures_of
 from flatness.schema.rankings import INCIDENTAL, OWN
 from flatness.schema.results import Landscape, Result
-from flatness.schema.settings import NORMALIZATIONS, Normalization, ResolvedLandscapeSettings, ResolvedOptions
+from flatness.schema.settings import (
+    NORMALIZATIONS,
+    Normalization,
+    ResolvedLandscapeSettings,
+    ResolvedOptions,
+    usual_radii,
+)
 
 TITLES = {name: figure.title for name, figure in FIGURES.items()} | {
     "robust_loss_gap": "Robust generalisation gap",
@@ -29,6 +37,7 @@ NAMED_IN_CONDITIONS = (
     "temperature",
 )
 WORDS = {"epsilon": "ε", "average_radius": "average-case radius", "worst_radius": "worst-case radius"}
+CHOICES = {"loss": LOSSES, "scaling": {name: scaling.words for name, scaling in SCALINGS.items()}}
 CLASSES_SHOWN = 12
 NOTABLE_SHORTFALL = {"loss": 0.01, "error": 0.01, "flatness": 0.03}  # of the figure
 
@@ -59,10 +68,11 @@ def with_interval(figure: str, estimate: Estimate | None) -> str:
 def conditions(settings: ResolvedOptions) -> str:
     split = "held-out" if settings.held_out else settings.split
     threat = f"{NORMS[settings.norm].symbol} ε = {'auto' if settings.auto_epsilon else epsilon_text(settings.epsilon)}"
-    chosen = ((LOSSES, settings.loss), (SCALINGS, settings.scaling))
-    unusual = (table[name] for table, name in chosen if name != next(iter(table)))
+    chosen = (
+        words[value] for name, words in CHOICES.items() if (value := getattr(settings, name)) != next(iter(words))
+    )
     tempered = [f"temperature {settings.temperature:g}"] * (settings.temperature != 1)
-    return ", ".join((f"{settings.examples} {split} examples", threat, *unusual, *tempered))
+    return ", ".join((f"{settings.examples} {split} examples", threat, *chosen, *tempered))
 
 
 def typed(name: str, value: object) -> str:
@@ -78,10 +88,17 @@ def typed(name: str, value: object) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def unusual(request: BaseModel) -> dict[str, Any]:
+    """The fields that would not be the same if they were left out."""
+    usual = {name: field.default for name, field in type(request).model_fields.items()}
+    usual |= usual_radii(request.scaling) if isinstance(request, ResolvedOptions) else {}
+    return {name: value for name, value in request if value != usual[name]}
+
+
 def particulars(settings: ResolvedOptions) -> dict[str, str]:
     """The options that are not at their defaults, and that `conditions` leaves out."""
-    fields, said = type(settings).model_fields, {*NAMED_IN_CONDITIONS, "length", "points"}
-    given = {name: value for name, value in settings if name not in said and value != fields[name].default}
+    said = {*NAMED_IN_CONDITIONS, "length", "points"}
+    given = {name: value for name, value in unusual(settings).items() if name not in said}
     if isinstance(settings, ResolvedLandscapeSettings):
         given = {"direction": settings.direction, "length": settings.length, **given, "points": settings.points}
     return {name: f"{len(value)} names" if name == "classes" else typed(name, value) for name, value in given.items()}

@@ -34,6 +34,7 @@ class SharedKeywords(TypedDict, total=False):
     output: str | int | None
     temperature: float
     allow_chance: bool
+    randomised: bool
     precision: str
     classes: Sequence[str] | str | os.PathLike[str] | None
     fixed_layers: Sequence[str] | str
@@ -47,8 +48,8 @@ class SharedKeywords(TypedDict, total=False):
 
 class MeasureKeywords(SharedKeywords, total=False):
     measures: Sequence[str] | str
-    average_radius: Number
-    worst_radius: Number
+    average_radius: Number | None
+    worst_radius: Number | None
     preset: str
     sweeps: int | None
     monte_carlo_error: float | None

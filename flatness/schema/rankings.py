@@ -14,7 +14,7 @@ OWN = (
     "normalize",
     *Building.model_fields,
     *(name for name in Decoding.model_fields if name != "split"),
-    *("output", "classes", "fixed_layers", "temperature", "allow_chance"),
+    *("output", "classes", "fixed_layers", "temperature", "allow_chance", "randomised"),
 )
 # The options that change which figures there are, or their luck, and not what any of them means.
 INCIDENTAL = (

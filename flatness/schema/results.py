@@ -117,9 +117,9 @@ class PerExample(Figures):
     file: list[str] | None = Field(None, description="Where the dataset has files.")
     class_name: list[str | None] | None = Field(None, description="Where the dataset or `classes` names the classes.")
     clean_loss: list[float]
-    clean_error: list[bool]
+    clean_error: list[bool] | list[float] = Field(description="For a random model, the share of its draws that erred.")
     robust_loss: list[float]
-    robust_error: list[bool]
+    robust_error: list[bool] | list[float]
     draw_group: list[int] | None = Field(None, description="Examples with the same number share their draws of ν.")
     average_flatness_depth_errors: list[float] | None = Field(
         None, description="By draw: its part in the error that comes from searching only some draws deeply."

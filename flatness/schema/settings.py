@@ -112,7 +112,9 @@ class Options(Request):
     norm: Annotated[str, one_of(NORMS)] = Field("linf", description=f"Of the attacker: {', '.join(NORMS)}.")
     epsilon: Number | None = Field(
         None,
-        description="For images in [0, 1], or auto. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1), 0.5 for L2.",
+        description="For images in [0, 1], or auto. Default: 8/255 for L∞ (MNIST 0.3, Fashion-MNIST 0.1)"
+        + "".join(f", {norm.usual_epsilon:g} for {norm.symbol}" for norm in NORMS.values() if not norm.is_per_pixel)
+        + ".",
     )
     auto_epsilon: bool = Field(
         False, description="Halve `epsilon` until the model withstands it in part, as `epsilon` auto does."
@@ -140,6 +142,9 @@ class Options(Request):
     temperature: float = Field(1.0, ge=TEMPERATURES[0], le=TEMPERATURES[1], description="Divide the logits by this.")
     allow_chance: bool = Field(
         False, description="Measure a model that does no better than guessing, or that fits other labels better."
+    )
+    randomised: bool = Field(
+        False, description="The model is random by design: take its gradients, losses and errors as means over that."
     )
     precision: Annotated[Precision, one_of(Precision)] = Field(
         "auto",
@@ -198,6 +203,14 @@ class ResolvedOptions(Options):
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 
+def _by_scaling(radius: str) -> str:
+    return f"Default: {', '.join(f'{getattr(row, radius):g} by {name}' for name, row in SCALINGS.items())}."
+
+
+def usual_radii(scaling: str) -> dict[str, float]:
+    return {name: getattr(SCALINGS[scaling], name) for name in ("average_radius", "worst_radius")}
+
+
 class Settings(Options):
     """The options of a measurement."""
 
@@ -210,8 +223,10 @@ class Settings(Options):
         DEFAULT_MEASURES,
         description=f"Also: {', '.join(name for name in MEASURES if name not in DEFAULT_MEASURES)}.",
     )
-    average_radius: Number = Field(0.5, description="ξ of the average case, relative to each layer's norm.")
-    worst_radius: Number = Field(0.003, description="ξ of the worst case.")
+    average_radius: Number | None = Field(
+        None, description=f"ξ of the average case, relative to the weights. {_by_scaling('average_radius')}"
+    )
+    worst_radius: Number | None = Field(None, description=f"ξ of the worst case. {_by_scaling('worst_radius')}")
     preset: Annotated[Preset, one_of(Preset)] = Field("fast", description="fast, paper or thorough.")
     sweeps: int | None = Field(
         None, ge=1, le=1000, description="Of the sample, each with new draws of ν. Default: the preset's."
@@ -234,11 +249,15 @@ class Settings(Options):
         return self.changed(measures=["robust_loss"], epsilons=(), average_radii=(), worst_radii=(), **changes)
 
     def resolved(self, available: int, usual_epsilon: float | None = None) -> "ResolvedSettings":
-        return ResolvedSettings.parse(self._filled(available, usual_epsilon, DEFAULT_EXAMPLES))
+        radii = {name: usual for name, usual in usual_radii(self.scaling).items() if getattr(self, name) is None}
+        return ResolvedSettings.parse(self._filled(available, usual_epsilon, DEFAULT_EXAMPLES) | radii)
 
 
 class ResolvedSettings(ResolvedOptions, Settings):
     """The options of a measurement, with every default filled in."""
+
+    average_radius: Number
+    worst_radius: Number
 
 
 class LandscapeSettings(Options):
@@ -246,7 +265,8 @@ class LandscapeSettings(Options):
 
     direction: Annotated[Direction, one_of(Direction)] = Field("random", description="random, adversarial or hessian.")
     length: Number | None = Field(
-        None, description="A direction's length relative to the weights. Default: 0.025 if adversarial, else 0.5."
+        None,
+        description="Relative to the weights. Default: 0.025 if adversarial, else the average case's usual radius.",
     )
     directions: int = Field(10, ge=1, le=100, description="Random ones are averaged; the highest adversarial counts.")
     points: int | None = Field(
@@ -261,7 +281,7 @@ class LandscapeSettings(Options):
         return self
 
     def resolved(self, available: int, usual_epsilon: float | None = None) -> "ResolvedLandscapeSettings":
-        usual_length = 0.025 if self.direction == "adversarial" else 0.5
+        usual_length = 0.025 if self.direction == "adversarial" else SCALINGS[self.scaling].average_radius
         return ResolvedLandscapeSettings.parse(
             dict(
                 self._filled(available, usual_epsilon, 128),

@@ -16,7 +16,7 @@ from flatness.schema.settings import Options
 
 ON_A_CPU = frozenset({"onednn", "interpreter"})
 ON_A_GPU = frozenset({"cuda_graphs", "stacking", "interpreter"})
-LOSS = loss_of("cross_entropy")
+LOSS = loss_of("cross_entropy", 2)
 
 
 def classifier_of(model, images, classes):

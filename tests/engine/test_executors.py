@@ -16,8 +16,8 @@ from flatness.engine.model.mending import Mending
 from flatness.engine.runner.compiler import Compiler, Shape, UnwantedFallback, require_close
 from flatness.engine.runner.executors import Compiled, Rerecorded, Want
 from flatness.engine.runner.goal import Goal
+from flatness.engine.runner.passes import Passes
 from flatness.engine.runner.plan import Plan
-from flatness.engine.runner.runner import Passes
 from tests.engine.models import FAMILIES, built, in_form
 from tests.engine.runners import LOSS, ON_A_GPU, AsStrictAsCuda, captured, classifier_of, runner_of
 from tests.inputs.awkward import AS_CLEAN, BRANCHING, NEARLY_CLEAN, Around, written

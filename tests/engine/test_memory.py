@@ -10,7 +10,7 @@ from torch import nn
 import flatness
 from flatness.engine.jobs import experiment
 from flatness.engine.model.layers import Layers
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search import noise
 from flatness.errors import out_of_memory
 from tests.material import labelled_by, refused

@@ -13,7 +13,7 @@ from flatness.decisions.gate.steps import Gate, Step
 from flatness.library import checking
 from flatness.schema.checks import Policy, Tolerances
 from flatness.schema.results import PerExample
-from flatness.schema.settings import ResolvedSettings
+from flatness.schema.settings import Settings
 from tests.material import QUICK, TEST_DATA, labelled_by, refused, small_cnn
 
 STRICT = Policy.parse({"tolerances": dict.fromkeys(Tolerances.model_fields, 0)})
@@ -48,7 +48,7 @@ def verdicts(template, policy, trials, worse_by=0.0, classes=10, runs=1, spread=
     generator, found, gate = np.random.default_rng(0), Counter(), Gate(policy, 10_000, ["run"] * runs)
     for _ in range(trials):
         difficulty, luck = generator.normal(-1, 2, 4000), generator.normal(0, spread, 1 + runs)
-        outcome = gate.first(ResolvedSettings(examples=1000, epsilon=0.1))
+        outcome = gate.first(Settings(epsilon=0.1).resolved(1000))
         while isinstance(outcome, Step):
             sides = [
                 simulated(template, settings, generator, difficulty, classes, luck[side] + (0 if side else worse_by))
@@ -100,9 +100,9 @@ def test_a_gross_regression_nearly_always_ends_early(template):
 def test_an_early_look_is_taken_where_it_is_cheap_and_has_a_test_and_it_shares_the_error_rate(
     options, policy, examples
 ):
-    settings = ResolvedSettings.parse({"examples": 2000, "epsilon": 0.1} | options)
+    settings = Settings.parse({"examples": 2000, "epsilon": 0.1} | options).resolved(10_000)
     looks = plan_looks(settings, 10_000, Policy.parse({"limits": {"robust_error": 0.5}} | policy), has_baseline=False)
-    cheap = [ResolvedSettings(examples=examples, epsilon=0.1, measures="robust_loss")] if examples else []
+    cheap = [Settings(epsilon=0.1, measures="robust_loss").resolved(examples)] if examples else []
     assert [look.settings for look in looks[: len(cheap) + 1]] == [*cheap, settings]
     assert sum(look.error_rate for look in looks) == pytest.approx(0.05)
 
@@ -115,7 +115,7 @@ def test_the_early_look_cannot_pass_a_check():
 
 
 def test_looks_take_more_examples_and_then_more_draws_and_share_the_error_rate():
-    looks = plan_looks(ResolvedSettings(examples=300, epsilon=0.1), 1000, Policy(looks=4), has_baseline=True)
+    looks = plan_looks(Settings(epsilon=0.1).resolved(300), 1000, Policy(looks=4), has_baseline=True)
     assert [(look.settings.examples, look.settings.sweeps) for look in looks] == [
         (300, None),
         (600, None),

@@ -80,7 +80,7 @@ def _worsened(candidate: Measurement, runs: Runs) -> list[Worsened]:
             class_name=ours.class_name[row] if ours.class_name else None,
             baseline_loss=before[row],
             candidate_loss=ours.robust_loss[row],
-            newly_fooled=ours.robust_error[row] and not any(run.per_example.robust_error[row] for run in runs),
+            newly_fooled=ours.robust_error[row] > 0.5 >= max(run.per_example.robust_error[row] for run in runs),
         )
         for row in np.argsort(-rises, kind="stable")[:WORSENED_EXAMPLES]
         if rises[row] > 0

@@ -142,6 +142,8 @@ def _may_fail_on_scale(comparison: Comparison, candidate: Measurement, runs: Seq
     """No error regressed, but a loss or a flatness did, or is undecided between models that predict alike."""
     changes = [each for each in comparison.findings if each.against == "baseline"]
     scaled, errors = (verdict_of([each for each in changes if (each.figure in SCALED) == it]) for it in (True, False))
-    agreements = (np.equal(candidate.per_example.clean_error, run.per_example.clean_error).mean() for run in runs)
+    agreements = (
+        np.isclose(candidate.per_example.clean_error, run.per_example.clean_error, atol=0.5).mean() for run in runs
+    )
     is_in_doubt = scaled == "undecided" and max(agreements) >= SAME_PREDICTIONS
     return errors != "regressed" and (scaled == "regressed" or is_in_doubt)

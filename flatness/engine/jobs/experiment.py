@@ -5,7 +5,7 @@ import math
 import platform
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -19,6 +19,7 @@ from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.model.calling import find_call
 from flatness.engine.model.classifier import Classifier
 from flatness.engine.model.loading import Model, load, size_of
+from flatness.engine.model.randomness import borrowed_generators
 from flatness.engine.probes.accuracy import check_accuracy
 from flatness.engine.probes.behaviour import check_behaviour, require_movable_weights
 from flatness.engine.probes.labels import check_labels, labelled_for
@@ -27,6 +28,8 @@ from flatness.engine.probes.saturation import usable_epsilon
 from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import plan_for
 from flatness.engine.runner.runner import Runner
+from flatness.engine.search.balls import ball_of
+from flatness.engine.search.judging import DRAWS
 from flatness.engine.search.losses import loss_of
 from flatness.engine.search.noise import Noise
 from flatness.engine.search.objective import Objective, as_images, as_pixels
@@ -41,6 +44,8 @@ from flatness.schema.results import Cost, Evidence, Gain, OnProgress, Provenance
 from flatness.schema.settings import AnyOptions, Preset, ResolvedOptions
 
 Value = TypeVar("Value")
+
+RANDOM = f"The model is random, so each example's loss and error are means over {DRAWS} fresh draws."
 
 
 @dataclass
@@ -107,7 +112,7 @@ class Experiment:
             late_rise=reference.late_rise,
             **health._asdict(),
             logit_gap=float(-reference.clean_logits.topk(2).values.diff().mean()),
-            adjustments=classifier.adjustments,
+            adjustments=[*classifier.adjustments, *[RANDOM] * classifier.is_random],
             perturbed_layers=[] if classifier.is_frozen else list(classifier.layers.names),
             fixed_layers=classifier.fixed_layers,
         )
@@ -128,7 +133,11 @@ def run_experiment(
     started, (device, passed_over), split = time.monotonic(), chosen_device(device), split.part(options).read()
     fallbacks = [passed_over] if passed_over else []
     keep_freed_memory()
-    with exact_arithmetic(device), _named_failures(model, options.examples * math.prod(split.contents.shape)):
+    with (
+        exact_arithmetic(device),
+        borrowed_generators() if options.randomised else nullcontext(),
+        _named_failures(model, options.examples * math.prod(split.contents.shape)),
+    ):
         loaded = load(model, device)
         first = as_images(as_pixels(split.images[np.arange(min(len(split), 4))], device))
         call = find_call(loaded.module, first, split.class_count, options)
@@ -138,22 +147,24 @@ def run_experiment(
         pixels, labels = as_pixels(sample.images, device), torch.from_numpy(sample.labels).to(device)
         # A model that scales an image by its contrast divides by zero on a blank one, and oneDNN's ReLU hides NaN.
         blankest = int(np.ptp(sample.images, axis=(1, 2, 3)).argmin())
-        check_behaviour(classifier, as_images(torch.cat([pixels[:3], pixels[blankest][None]])))
+        probed = as_images(torch.cat([pixels[:3], pixels[blankest][None]]))
+        classifier.is_random = check_behaviour(classifier, probed, may_be_random=options.randomised)
         if moves_weights:
             require_movable_weights(classifier)
         plan = plan_for(classifier.outline, 2, device, len(labels), options.precision).without(without)
-        loss, threat = loss_of(options.loss), threat_of(options.norm, options.epsilon)
+        loss, threat = loss_of(options.loss, classifier.classes), threat_of(options.norm, options.epsilon)
         while True:
             try:
                 runner, meter = (
-                    Runner(classifier, loss, as_images(pixels[:16]), plan),
+                    Runner(classifier, loss, as_images(pixels[:16]), plan, options.seed),
                     Meter(len(labels), on_progress),
                 )
                 runner.on_pass = meter.count
                 with runner.running():
                     check_accuracy(runner, split, options)
-                    noise = Noise(runner.weights, runner.layers, options.seed)
-                    objective = Objective(runner, pixels, labels, threat, options.seed, noise)
+                    ball = ball_of(options.scaling, runner.weights, runner.layers, 0)
+                    noise = Noise(runner.weights, runner.layers, options.seed, by_element=ball.is_by_element)
+                    objective = Objective(runner, pixels, labels, threat, options.seed, noise, runner.is_random)
                     return work(
                         Experiment(
                             objective, split, sample, meter, loaded.sha256, started, fallbacks, options.allow_chance

@@ -52,7 +52,9 @@ def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Land
             line = lines.max(0) if settings.direction == "adversarial" else lines.mean(0)
             if settings.direction == "random" and len(lines) > 1:
                 errors = (lines[..., 0].std(0, ddof=1) / len(lines) ** 0.5).tolist()
-    saturated = is_saturated(float(reference.clean_fooled.float().mean()), float(reference.fooled.float().mean()))
+    saturated = is_saturated(
+        *(float(each.errors.float().mean()) for each in (reference.judged_clean(), reference.judged()))
+    )
     return Landscape(
         steps=(np.arange(-half, half + 1) / half).tolist(),
         losses=line[:, 0].tolist(),

@@ -15,8 +15,8 @@ from flatness.engine.jobs.pictures import pictures
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
+from flatness.engine.search.judging import Judged
 from flatness.engine.search.objective import exported
-from flatness.engine.search.points import Points
 from flatness.errors import printable
 from flatness.inputs.datasets.split import Sample, Split
 from flatness.presets import LIKELY_PASSES, likely_passes
@@ -57,7 +57,7 @@ class _Stage(NamedTuple):
 
 
 def _measurement(settings: ResolvedSettings, keep_points: bool, experiment: Experiment) -> Measurement:
-    experiment.objective = replace(experiment.objective, keeps_points=keep_points)
+    experiment.objective = replace(experiment.objective, keeps_points=True) if keep_points else experiment.objective
     settings, meter, sample = experiment.settled(settings), experiment.meter, experiment.sample
     meter.plan(likely_passes(settings))
     reference, evidence = experiment.robust_loss(settings.preset)
@@ -67,33 +67,31 @@ def _measurement(settings: ResolvedSettings, keep_points: bool, experiment: Expe
     for stage in stages:
         with meter.stage(stage.field.replace("_", " "), stage.passes):
             found[stage.field] = stage.work()
+    robust, clean = reference.judged(), reference.judged_clean()
     for measured in found.values():  # a later stage may have raised the robust loss that these rest on
         for figure in measured.figure if isinstance(measured.figure, list) else [measured.figure]:
             if isinstance(figure, AverageFlatness):
-                figure.perturbed_loss = _loss(reference.losses).value + figure.value
-    losses, fooled = reference.losses, reference.fooled
-    clean_losses = reference.objective.loss.of_margins(reference.clean_margins)
-    clean_fooled = reference.clean_fooled
+                figure.perturbed_loss = robust.mean_loss + figure.value
     columns: dict[str, Any] = {
         "index": sample.positions,
         "label": sample.labels,
-        "clean_loss": clean_losses,
-        "clean_error": clean_fooled,
-        "robust_loss": losses,
-        "robust_error": fooled,
+        "clean_loss": clean.losses,
+        "clean_error": clean.errors,
+        "robust_loss": robust.losses,
+        "robust_error": robust.errors,
         **{name: values for measured in found.values() for name, values in measured.per_example.items()},
     }
-    by_outcome = {"correct": losses[~fooled], "wrong": losses[fooled]}
+    by_outcome = {"correct": robust.losses[robust.errors <= 0.5], "wrong": robust.losses[robust.errors > 0.5]}
     measurement = Measurement(
-        clean_loss=_loss(clean_losses),
-        clean_error=share(clean_fooled.tolist()),
-        robust_loss=Searched(**dict(_loss(losses)), shortfall=reference.shortfall),
-        robust_error=share(fooled.tolist()),
+        clean_loss=_loss(clean.losses),
+        clean_error=share(clean.errors.tolist()),
+        robust_loss=Searched(**dict(_loss(robust.losses)), shortfall=reference.shortfall),
+        robust_error=share(robust.errors.tolist()),
         robust_loss_split=LossSplit(
             **{name: _loss(part) if len(part) > 1 else None for name, part in by_outcome.items()}
         ),
         **{name: measured.figure for name, measured in found.items()},
-        per_class=list(_per_class(sample, reference)),
+        per_class=list(_per_class(sample, clean, robust)),
         evidence=evidence,
         settings=settings,
         per_example=PerExample(
@@ -112,8 +110,8 @@ def _measurement(settings: ResolvedSettings, keep_points: bool, experiment: Expe
     return measurement.with_tensors(Tensors(exported(reference.points), **tensors) if keep_points else None)
 
 
-def _per_class(sample: Sample, reference: Points) -> Iterator[ClassFigures]:
-    clean_fooled, fooled, losses = (each.cpu() for each in (reference.clean_fooled, reference.fooled, reference.losses))
+def _per_class(sample: Sample, clean: Judged, robust: Judged) -> Iterator[ClassFigures]:
+    clean_fooled, fooled, losses = (each.cpu() for each in (clean.errors, robust.errors, robust.losses))
     for label in np.unique(sample.labels).tolist():
         rows = torch.from_numpy(np.flatnonzero(sample.labels == label))
         yield ClassFigures(
@@ -153,7 +151,7 @@ def _sweep(subject: Subject, case: str, radii: tuple[float, ...], found: dict[st
 def _curve(subject: Subject) -> Measured:
     """A point found within one ε is also within every larger one, so the curve cannot fall."""
     main = subject.reference
-    curve, losses, fooled = [], torch.zeros_like(main.losses), main.clean_fooled
+    curve, worst = [], main.judged_clean()
     for epsilon in subject.settings.epsilons:
         is_main = epsilon == subject.settings.epsilon
         reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.preset)
@@ -161,9 +159,11 @@ def _curve(subject: Subject) -> Measured:
             main.score(reference.points)
             main.fooled |= reference.fooled
         else:
-            losses, fooled = losses.maximum(main.losses), fooled | main.fooled
-        losses, fooled = losses.maximum(reference.losses), fooled | reference.fooled
-        curve.append(CurvePoint(epsilon=epsilon, robust_loss=_loss(losses), robust_error=share(fooled.tolist())))
+            worst = worst.or_higher(main.judged())
+        worst = worst.or_higher(reference.judged())
+        curve.append(
+            CurvePoint(epsilon=epsilon, robust_loss=_loss(worst.losses), robust_error=share(worst.errors.tolist()))
+        )
     return Measured(curve)
 
 

@@ -11,9 +11,9 @@ from flatness.engine.model.torchscript import traced
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.split import Split
 from flatness.schema.results import Gain, Measurement, Provenance
-from flatness.schema.settings import ResolvedSettings
+from flatness.schema.settings import Settings
 
-SETTINGS = ResolvedSettings(examples=64, epsilon=0.03, worst_radius=0.02, normalize="none", allow_chance=True)
+SETTINGS = Settings(epsilon=0.03, worst_radius=0.02, normalize="none", allow_chance=True).resolved(64)
 ROUNDING = 1e-4  # of a clean loss. TF32 errs by more.
 SEARCH_TOLERANCE = 0.1  # of what a search adds to the loss. It may run in bfloat16, and from other random starts.
 

@@ -40,7 +40,7 @@ def average_flatness(
     figure = AverageFlatness(
         **dict(rise),
         radius=ball.radius,
-        perturbed_loss=reference.mean_loss + rise.value,
+        perturbed_loss=reference.judged().mean_loss + rise.value,
         shortfall=levels.shortfall,
         monte_carlo_error=levels.monte_carlo_error,
         draws=len(draws),

@@ -11,6 +11,7 @@ from flatness.engine.measures.spectrum import Ritz, Trace, hutchinson, lanczos
 from flatness.engine.measures.subject import Measured, Subject
 from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import forward_operations
+from flatness.engine.search.judging import FEW_DRAWS
 from flatness.engine.search.objective import Objective
 from flatness.errors import FlatnessError, is_out_of_memory, last_line
 from flatness.schema.figures import Hessian
@@ -91,7 +92,9 @@ def _product(objective: Objective, rows: Tensor, vector: Tensor) -> Tensor:
     """The share of `rows` in the Hessian of the mean loss, times `vector`."""
     with objective.runner.differentiable(len(rows)) as (forward, leaves, flattened), torch.enable_grad():
         try:
-            losses = objective.loss.of_margins(objective.margins(forward(objective.images(rows)), rows))
+            draws = objective.runner.draws(objective.seed_for("hessian", int(rows[0])), FEW_DRAWS)
+            logits = (objective.loss.read(forward(objective.images(rows))) for _ in draws)
+            losses = torch.stack([objective.loss.of_margins(objective.margins(each, rows)) for each in logits]).mean(0)
             slope = torch.autograd.grad(
                 losses.sum() / len(objective), leaves, create_graph=True, materialize_grads=True
             )

@@ -3,6 +3,7 @@
 from flatness.engine.measures.subject import Measured, Subject
 from flatness.engine.search import protocol
 from flatness.engine.search.balls import WeightBall
+from flatness.engine.search.judging import afresh
 from flatness.engine.search.objective import exported
 from flatness.engine.search.points import Points, rises
 from flatness.engine.search.worst import ascents
@@ -17,11 +18,18 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
         protocol.ascents(reference, ball, preset) if isinstance(preset, Protocol) else ascents(reference, ball, preset)
     )
     worst = max(tries, key=lambda each: float(each.losses.mean()))
-    by_example = rises(worst.losses, reference.losses, ball)
+    objective, losses, unperturbed = reference.objective, worst.losses, reference.judged()
+    if objective.runner.is_random:
+        worst = worst._replace(shortfall=None)
+        losses = afresh(objective, objective.runner.at(objective.runner.weights + worst.shift), worst.points)[0]
+    by_example = rises(losses, unperturbed.losses, ball)
     rise = Mean.of(by_example).estimate()
     shortfall = worst.shortfall and min(worst.shortfall, abs(rise.value))
     figure = Flatness(
-        **dict(rise), radius=ball.radius, perturbed_loss=reference.mean_loss + rise.value, shortfall=shortfall
+        **dict(rise),
+        radius=ball.radius,
+        perturbed_loss=unperturbed.mean_loss + rise.value,
+        shortfall=shortfall,
     )
     if worst.points is None:
         return Measured(figure, {"worst_flatness": by_example})

@@ -26,7 +26,7 @@ class Classifier:
     def __init__(self, loaded: Loaded, call: Call, images: Tensor, fixed: Sequence[str] = ()) -> None:
         self._call, self._shared, self.classes = call, loaded.parameters, call.classes
         self._lock = threading.RLock()
-        self.is_recordable = True
+        self.is_recordable, self.is_random = True, False
         self.adjustments = [*loaded.adjustments, *call.adjustments]
         images = images.detach().contiguous().requires_grad_()
         named, trained = named_layers(loaded, fixed), self._find_weights(images)
@@ -45,7 +45,8 @@ class Classifier:
         self._gather([name for name in trained if self.is_frozen or name not in named], images)
         self.meets_poles = meets_poles(self.outline)
         self.uses_batch_statistics = uses_batch_statistics(self.outline)
-        if any(is_step(node) for node in self.outline.nodes):
+        self.has_steps = any(is_step(node) for node in self.outline.nodes)
+        if self.has_steps:
             self.adjustments.append(STRAIGHT_THROUGH)
 
     def __call__(self, images: Tensor) -> Tensor:

@@ -24,13 +24,22 @@ class Mending(Interceptor):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is aten._convolution.default:  # what tracing writes: the same, but with TF32 allowed whatever is set now
             op, args = aten.convolution.default, args[:9]
-        written = written_by(op, args, kwargs or {})
-        args, kwargs = self._placed(op, written, *_in_float32(op, written, args, kwargs or {}))
+        if kwargs or not all(map(self._is_plain, args)):  # a model that is called for each pass spends most time here
+            written = written_by(op, args, kwargs or {})
+            args, kwargs = self._placed(op, written, *_in_float32(op, written, args, kwargs or {}))
+        kwargs = kwargs or {}
         if op in UNFUSED:
             return self.run(UNFUSED[op], args, kwargs)
         if op is aten.view.default:
             return self.run(_view, args, kwargs)
         return self.run(op, args, kwargs)
+
+    def _is_plain(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.dtype == torch.float32 and value.device == self._device
+        return (
+            all(map(self._is_plain, value)) if isinstance(value, list | tuple) else not isinstance(value, torch.dtype)
+        )
 
     def _placed(self, op: OpOverload, written: list[Tensor], args: Any, kwargs: Any) -> Any:
         """`Module.to` leaves constants and plain attributes behind, and code may name a device.

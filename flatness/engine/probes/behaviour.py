@@ -1,25 +1,44 @@
-"""Is the model a fixed function of one image?"""
+"""Is the model a function of one image, and a fixed one?"""
 
 import torch
 from torch import Tensor
 
 from flatness.engine.model.classifier import Classifier
+from flatness.engine.model.randomness import random_state, reseed
 from flatness.errors import FlatnessError
 
+CALLS = 24  # of a model that draws random numbers, as a draw may often change nothing
 
-def check_behaviour(classifier: Classifier, images: Tensor) -> None:
-    """Needs two images or more."""
+
+def check_behaviour(classifier: Classifier, images: Tensor, *, may_be_random: bool) -> bool:
+    """Returns whether it is random. Needs two images or more."""
+    before = random_state(images.device)
     logits = classifier(images)
     require_finite(logits)
+    has_drawn = random_state(images.device) != before
     tolerance = 1e-4 * (logits - logits.mean(1, keepdim=True)).abs().max() + 1e-6 * logits.abs().max()
-    if (classifier(images) - logits).abs().max() > tolerance:
+
+    def differ(first: Tensor, second: Tensor) -> bool:
+        return bool((first - second).abs().max() > tolerance)
+
+    def on_one_draw(images: Tensor) -> Tensor:
+        reseed(0, images.device)
+        return classifier(images)
+
+    is_random = (has_drawn and may_be_random) or any(
+        differ(classifier(images), logits) for _ in range(CALLS if has_drawn else 1)
+    )
+    if is_random and not may_be_random:
         raise FlatnessError(
             "random_output",
-            "The model's output is random: the same images gave different scores twice, so a search would chase "
-            "noise. Call `model.eval()` before exporting, to switch dropout off, and remove any random transform.",
+            "The model's output is random: the same images gave different scores, so a search would chase noise. "
+            "Call `model.eval()` before exporting, to switch dropout off, and remove any random transform. "
+            "If it is a randomised defence, set `randomised`.",
         )
+    call, logits = (on_one_draw, on_one_draw(images)) if is_random else (classifier, logits)
     others = torch.cat([images[:1], images[1:].flip(0, 3) / 2])
-    if (classifier(others)[0] - logits[0]).abs().max() > tolerance:
+    # A model with a generator of its own cannot be made to repeat a draw.
+    if differ(call(others)[0], logits[0]) and not (is_random and differ(call(images), logits)):
         raise FlatnessError(
             "batch_dependent_model",
             "An example's output changes with the rest of its batch, so this model was traced or exported in training "
@@ -31,6 +50,7 @@ def check_behaviour(classifier: Classifier, images: Tensor) -> None:
             "A batch norm uses its batch's statistics, so this model was traced or exported in training mode. "
             "Call `model.eval()` before exporting.",
         )
+    return is_random
 
 
 def require_movable_weights(classifier: Classifier) -> None:

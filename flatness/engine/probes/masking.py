@@ -72,6 +72,7 @@ def _pushed(reference: Points, rows: Tensor, queries: int) -> Reached:
     """In batches of the usual size, as compiling a narrower pass would take longer than all the queries."""
 
     def work(rows: Tensor) -> Reached:
-        return push_patches(reference.objective, reference.model, rows, rows_of(reference.points, rows), queries)
+        start = rows_of(reference.points, rows)
+        return reference.levelled(rows, push_patches(reference.objective, reference.model, rows, start, queries))
 
     return Reached(*joined(reference.objective.batches(work, rows)))

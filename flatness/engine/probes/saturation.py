@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from flatness.engine.search.ascent import climb
+from flatness.engine.search.blurring import with_best_blur
 from flatness.engine.search.objective import Objective, as_pixels
 from flatness.inputs.datasets.split import Split
 from flatness.presets import run_of
@@ -21,7 +22,7 @@ def usable_epsilon(objective: Objective, split: Split, largest: float) -> float 
     """
     first, device = np.arange(min(EXAMPLES, split.probed)), objective.labels.device
     labels = torch.from_numpy(split.labels[first]).to(device)
-    pilot = replace(objective, pixels=as_pixels(split.images[first], device), labels=labels)
+    pilot = with_best_blur(replace(objective, pixels=as_pixels(split.images[first], device), labels=labels))
     model = pilot.runner.at(pilot.runner.weights)
 
     def broken(within: Objective, rows: torch.Tensor) -> torch.Tensor:

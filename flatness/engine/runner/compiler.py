@@ -51,6 +51,9 @@ class Compiler:
         self._recordings: dict[int, Recording] = {}
         self._executors: dict[Shape, Executor] = {}
         self.is_static, self._has_gradient, self._cause = True, False, ""
+        if classifier.is_random:
+            self._prepare_for_randomness()
+            return
         if isinstance(self.executor(Shape(torch.float32, plan.batch)), Rerecorded):
             self.is_static, self.plan = False, plan.in_python()
         elif isinstance(self.executor(Shape(plan.search_type, plan.batch)), Rerecorded):
@@ -88,6 +91,15 @@ class Compiler:
             return logits.flatten(0, 1)
 
         return stacked if shape.lanes else single
+
+    def _prepare_for_randomness(self) -> None:
+        """A recording holds one draw. Recording each pass is slow, so that is only for what autograd would miss."""
+        classifier, (_, images, goal) = self.classifier, self._example(2)
+        self.is_static, self.plan = False, replace(self.plan, batch=self.plan.largest_batch).in_python()
+        with torch.enable_grad():
+            gradients = self.loss.gradients(classifier(images := images.contiguous().requires_grad_()), goal, [images])
+        if _points_anywhere(*gradients) and not (classifier.has_steps or classifier.meets_poles):
+            classifier.give_up_recording()
 
     def _quickest(self, shape: Shape) -> Executor:
         slowest = Rerecorded(self.classifier, self.loss, shape.dtype)

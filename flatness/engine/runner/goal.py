@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -39,6 +39,12 @@ class Goal(NamedTuple):
 class Loss(ABC):
     """A rising function of a margin. Searches compare margins, which still differ where the loss rounds to zero."""
 
+    fewest_classes: ClassVar[int] = 2
+
+    def read(self, logits: Tensor) -> Tensor:
+        """The logits as this loss sees them, in the same order. Margins, and all of the search, go by these."""
+        return logits
+
     @abstractmethod
     def margins(self, logits: Tensor, goal: Goal) -> Tensor:
         """How far each example's rivals are ahead of its own class."""
@@ -55,7 +61,7 @@ class Loss(ABC):
         """Of the summed loss. Each example's has its true size, since one ν weighs them against each other."""
         if not logits.requires_grad:
             return [torch.zeros_like(tensor) for tensor in inputs]
-        margins = self.margins(logits, goal)
+        margins = self.margins(self.read(logits), goal)
         rates = self.rates(margins.detach()).clamp_min(LEAST_RATE) * goal.own.sum(1)
         # The rates are taken inside the sum because `grad_outputs` would import sympy, which takes half a second.
         return torch.autograd.grad((margins * rates).sum(), inputs, materialize_grads=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 from flatness.engine.runner.plan import group_for
 from flatness.engine.search.ascent import Reached, better_of, climb, reached
 from flatness.engine.search.balls import WeightBall
+from flatness.engine.search.judging import losses_of
 from flatness.engine.search.objective import rows_of
 from flatness.engine.search.points import Points, rises
 from flatness.inputs.datasets.split import Array
@@ -89,9 +90,14 @@ class Sweeps:
         rows = torch.tensor(places, device=weights.device)
         points = rows_of(reference.points, rows)
         best = reached(objective, rows, points, model.logits(points))
-        unperturbed = reference.margins[rows]
-        loss = objective.loss.of_margins
-        yield rises(loss(best.margins), loss(unperturbed), self._ball).reshape(len(orders), -1)
+        unperturbed = Reached(points, best.logits, reference.margins[rows], reference.fooled[rows])
+
+        def rise() -> Array:
+            sides = ((model, best), (self._own, unperturbed))
+            under, without = (losses_of(objective, passes, rows, found, orders[0].seed) for passes, found in sides)
+            return rises(under, without, self._ball).reshape(len(orders), -1)
+
+        yield rise()
         for steps in STEPS:
             start, aim = best.points.clone(), None
             if steps == RESTART:
@@ -100,10 +106,10 @@ class Sweeps:
             # A single step must be able to cross the whole ball, as it starts from a corner that suited other weights.
             run = Run((2.0,)) if steps == 1 else run_of(steps)
             found = climb(objective, model, rows, start, run, ("level", steps), aim)
-            best, back = better_of(best, found), reached(objective, rows, start, self._own.logits(start))
-            unperturbed = unperturbed.fmax(back.margins)
+            back = reference.levelled(rows, reached(objective, rows, start, self._own.logits(start)))
+            best, unperturbed = better_of(best, found), better_of(unperturbed, back)
             self._keep(rows, back)
-            yield rises(loss(best.margins), loss(unperturbed), self._ball).reshape(len(orders), -1)
+            yield rise()
 
     def _keep(self, rows: Tensor, found: Reached) -> None:
         """For the reference, what beats it under the model's own weights."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from flatness.engine.runner.goal import Goal
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, climb
 from flatness.engine.search.points import Points
 from flatness.presets import run_of

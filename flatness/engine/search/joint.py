@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flatness.engine.runner.executors import Want
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Ascent
 from flatness.engine.search.objective import Objective
 

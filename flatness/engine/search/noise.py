@@ -18,8 +18,8 @@ class Noise:
     So each is exactly Gaussian, and no two are correlated. Drawing one afresh takes as long as a small model's pass.
     """
 
-    def __init__(self, weights: Tensor, layers: Layers, seed: int) -> None:
-        self._weights, self._layers = weights, layers
+    def __init__(self, weights: Tensor, layers: Layers, seed: int, *, by_element: bool = False) -> None:
+        self._weights, self._layers, self._by_element = weights, layers, by_element
         places = min(len(weights), MANY) + SPARE
         stock = torch.randn(len(weights) + places, generator=torch.Generator().manual_seed(seed))
         self._stock = stock.to(weights.device)
@@ -32,7 +32,8 @@ class Noise:
 
         A filter that has decayed to nothing may lie before a batch norm's gain of hundreds, and would drown the rest.
         """
-        sizes, value = self._by_layer if wakes else self._by_filter, radius if seed % 2 else -radius
+        sizes = self._weights if self._by_element else self._by_layer if wakes else self._by_filter
+        value = radius if seed % 2 else -radius
         if isinstance(sizes, Tensor):
             return torch.addcmul(weights, self._window(seed), sizes, value=value)
         noisy = weights.clone()

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from flatness.engine.runner.goal import Goal, Loss
-from flatness.engine.runner.runner import Passes, Runner
+from flatness.engine.runner.passes import Passes
+from flatness.engine.runner.runner import Runner
 from flatness.engine.search.noise import Noise
 from flatness.engine.search.threats import Threat
 from flatness.inputs.datasets.split import Array
@@ -27,7 +28,9 @@ class Objective:
     threat: Threat
     seed: int
     noise: Noise
-    keeps_points: bool = False  # also those under the worst ν, which take as much room as the sample
+    keeps_points: bool = (
+        False  # also those under the worst ν, which take as much room as the sample. Judging may need them.
+    )
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -6,7 +6,7 @@ The idea is that of the Square Attack (Andriushchenko et al., 2020).
 import torch
 from torch import Tensor
 
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, better_of, reached
 from flatness.engine.search.objective import Objective
 
@@ -23,7 +23,7 @@ def push_patches(objective: Objective, model: Passes, rows: Tensor, start: Tenso
         side = 0.5 * 8 ** (-query / queries)
         down, across = _stripe(numbers[:, 0], height, side), _stripe(numbers[:, 1], width, side)
         patch = (numbers[:, 2:, None, None] - 0.5).sign() * (down[:, None, :, None] & across[:, None, None, :])
-        points = best.points + threat.steepest(patch) * (threat.patch_step * threat.epsilon)
+        points = best.points + threat.steepest(patch, best.points) * (threat.patch_step * threat.epsilon)
         project(points)
         best = better_of(best, reached(objective, rows, points, model.logits(points)))
     return best

@@ -9,9 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from flatness.engine.runner.goal import Goal
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, chosen, reached
 from flatness.engine.search.balls import WeightBall
+from flatness.engine.search.judging import Judged, judged
 from flatness.engine.search.objective import Objective, leads, put_rows, rows_of
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.split import Array
@@ -39,7 +40,8 @@ class Points:
     ) -> None:
         self.objective, self.model = objective, objective.runner.at(weights)
         narrow = objective.runner.at(weights, objective.runner.plan.narrow_batch(len(objective)))
-        self._narrow = self.model if narrow.size == self.model.size else narrow  # each prepares its own weights
+        # Each prepares its own weights. A random model's batches are not padded, so it needs no narrow ones.
+        self._narrow = self.model if narrow.size == self.model.size or objective.runner.is_random else narrow
         logits = objective.logits(self.model, points)
         self.points = objective.images(objective.rows) if points is None else points
         self.margins, self.predictions = objective.margins(logits), logits.argmax(1)
@@ -51,6 +53,7 @@ class Points:
         self.clean_leads, self.rivals = ranked
         self.leads = self.leads_at(objective.rows, logits)  # each rival's highest, at any point
         self.lessons = Lessons(self.clean_leads)
+        self._judged: Judged | None = None  # until the next offer
         self.late_rise = 0.0  # the share of the loss that the last of the long runs added
         self.shortfall: float | None = None  # what far more search would add to the mean loss, if that was estimated
 
@@ -70,17 +73,33 @@ class Points:
     def mean_loss(self) -> float:
         return float(self.losses.double().mean())
 
+    def judged(self) -> Judged:
+        if not (self._judged and self.objective.runner.is_random):
+            self._judged = judged(self.objective, self.model, self.points, self.margins, self.fooled)
+        return self._judged
+
+    def judged_clean(self) -> Judged:
+        return judged(self.objective, self.model, None, self.clean_margins, self.clean_fooled)
+
+    def levelled(self, rows: Tensor, found: Reached) -> Reached:
+        """`found`, with margins that compare with those kept. A random model's are alike only within one batch."""
+        if not self.objective.runner.is_random:
+            return found
+        kept = self.objective.margins(self.model.logits(rows_of(self.points, rows)), rows)
+        return found._replace(margins=self.margins[rows] + (found.margins - kept))
+
     def reach_to(self, margins: Tensor) -> Tensor:
         """How far a search moves each example's margin: the scale on which anything is near or far for it.
 
-        One that has hardly moved may only be stuck, so the others count too.
+        One that has hardly moved may only be stuck, so the others count too. Where a blur helps, that is the rule.
         """
         own = (margins - self.clean_margins).nan_to_num(0, 0, 0).clamp_min(0)
-        return own.lerp(own.mean(), 0.3).clamp_min(1e-6)
+        others = own.mean()
+        return (own.maximum(others) if self.objective.threat.blur else own.lerp(others, 0.3)).clamp_min(1e-6)
 
     def attack(self, rows: Tensor, work: Callable[[Passes, Tensor], Reached]) -> None:
         """Offer what `work` reaches on each batch of `rows`."""
-        list(self.batches(rows, lambda model, part: self.offer(part, work(model, part))))
+        list(self.batches(rows, lambda model, part: self.offer(part, self.levelled(part, work(model, part)))))
 
     def batches(self, rows: Tensor, work: Callable[[Passes, Tensor], Value]) -> Iterator[Value]:
         """A few rows get small batches, to keep the cores busy."""
@@ -97,6 +116,7 @@ class Points:
 
     def offer(self, rows: Tensor, found: Reached) -> None:
         """Keep what is worse than anything so far. Threads may offer different rows at once."""
+        self._judged = None
         wins = (found.margins > self.margins[rows]) & found.margins.isfinite()
         put_rows(self.points, rows, chosen(wins, found.points, rows_of(self.points, rows)))
         self.margins[rows] = found.margins.where(wins, self.margins[rows])

@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from flatness.engine.runner.runner import Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, climb
 from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.draws import Draw
 from flatness.engine.search.joint import JointAscent
+from flatness.engine.search.judging import losses_of
 from flatness.engine.search.objective import Objective
 from flatness.engine.search.points import Points, finite, share_added
 from flatness.engine.search.worst import Worst
@@ -29,9 +30,12 @@ def shared_draws(reference: Points, ball: WeightBall, protocol: Protocol, sweep:
     """One ν for all examples."""
     objective = reference.objective
     model = objective.runner.at(objective.runner.weights + ball.draw(objective.normals("average", sweep)))
-    margins = objective.batches(lambda rows: _run(objective, protocol, ("average", sweep), model, rows).margins)
-    losses = objective.loss.of_margins(torch.cat(list(margins)))
-    return [Draw(0, finite(losses - reference.losses, ball.radius)[None])]
+
+    def work(rows: Tensor) -> Tensor:
+        return losses_of(objective, model, rows, _run(objective, protocol, ("average", sweep), model, rows), sweep)
+
+    losses = torch.cat(list(objective.batches(work)))
+    return [Draw(0, finite(losses - reference.judged().losses, ball.radius)[None])]
 
 
 def ascents(reference: Points, ball: WeightBall, protocol: Protocol) -> Iterator[Worst]:

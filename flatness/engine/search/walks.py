@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flatness.engine.search.ascent import climb
+from flatness.engine.search.ascent import better_of, climb, reached
+from flatness.engine.search.judging import losses_of
 from flatness.engine.search.objective import rows_of
 from flatness.engine.search.points import Points, finite
 from flatness.inputs.datasets.split import Array
@@ -22,7 +23,7 @@ class _Spot(NamedTuple):
 
     weights: Tensor
     points: Tensor
-    margins: Tensor  # robust and clean
+    losses: Tensor  # robust and clean
 
 
 Places = Iterator[tuple[tuple[int, ...], _Spot]]
@@ -34,6 +35,7 @@ class Walks:
     def __init__(self, reference: Points, half: int, length: float) -> None:
         self._reference, self._objective, self._half, self._length = reference, reference.objective, half, length
         self._run = following(half)
+        self._centre = torch.stack([reference.judged().losses, reference.judged_clean().losses])
 
     def line(self, direction: Tensor) -> Array:
         def places(rows: Tensor, centre: _Spot, side: int) -> Places:
@@ -55,11 +57,10 @@ class Walks:
 
         def summed(part: tuple[Tensor, int]) -> Array:
             rows, side = part
-            margins = torch.stack([reference.margins[rows], reference.clean_margins[rows]])
-            centre = _Spot(reference.model.weights, rows_of(reference.points, rows), margins)
+            centre = _Spot(reference.model.weights, rows_of(reference.points, rows), self._centre[:, rows])
             sums = np.zeros((*[2 * self._half + 1] * axes, 2))
             for place, spot in places(rows, centre, side):
-                sums[place] = finite(objective.loss.of_margins(spot.margins), self._length).sum(1)
+                sums[place] = finite(spot.losses, self._length).sum(1)
             return sums
 
         parts = product(objective.rows.split(objective.runner.plan.largest_batch), SIDES)
@@ -74,6 +75,7 @@ class Walks:
             weights = centre.weights.add(direction, alpha=step / self._half)
             model = objective.runner.at(weights, objective.runner.plan.largest_batch)
             found = climb(objective, model, rows, spot.points.clone(), self._run)
-            clean = objective.margins(model.logits(images), rows)
-            spot = _Spot(weights, found.points, torch.stack([found.margins.maximum(clean), clean]))
+            clean = reached(objective, rows, images, model.logits(images))
+            losses = [losses_of(objective, model, rows, each, "walk") for each in (better_of(found, clean), clean)]
+            spot = _Spot(weights, found.points, torch.stack(losses))
             yield self._half + step, spot

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class WeightBall(ABC):
     weights: Tensor
     layers: Layers
     radius: float
+    is_by_element: ClassVar[bool] = False  # the search's own weight noise is then too, or it would undo the invariance
 
     @abstractmethod
     def lengths(self, vector: Tensor) -> Tensor:
@@ -29,12 +30,12 @@ class WeightBall(ABC):
         """`vector`, with each part multiplied by its own factor."""
 
     @cached_property
-    def _radii(self) -> Tensor:
+    def radii(self) -> Tensor:
         return self.radius * self.lengths(self.weights)
 
     @cached_property
     def has_room(self) -> Tensor:
-        return self._radii.any()
+        return self.radii.any()
 
     def only(self, layer: int) -> Self:
         """The same ball, with every other layer held still."""
@@ -51,10 +52,10 @@ class WeightBall(ABC):
         return self._stretched(direction, lengths)
 
     def _stretched(self, direction: Tensor, lengths: Tensor) -> Tensor:
-        return self.scaled(direction, (self._radii / lengths).where(lengths > 1e-30, 0))
+        return self.scaled(direction, (self.radii / lengths).where(lengths > 1e-30, 0))
 
     def project(self, shift: Tensor) -> Tensor:
-        return self.scaled(shift, (self._radii / self.lengths(shift).clamp_min(1e-30)).clamp_max(1))
+        return self.scaled(shift, (self.radii / self.lengths(shift).clamp_min(1e-30)).clamp_max(1))
 
     def draw(self, normals: Tensor) -> Tensor:
         """A random ν, from a vector of standard normals: on the surface."""
@@ -62,8 +63,8 @@ class WeightBall(ABC):
 
     def draw_inside(self, normals: Tensor, seed: int) -> Tensor:
         """A random ν whose length in each part is uniform up to the radius."""
-        shares = torch.rand(len(self._radii), generator=torch.Generator().manual_seed(seed))
-        return self.scaled(self.draw(normals), shares.to(self.weights.device))
+        shares = torch.rand(len(self.radii), generator=torch.Generator().manual_seed(seed))
+        return self.scaled(self.edge(normals), shares.to(self.weights.device))
 
 
 def ball_of(scaling: str, weights: Tensor, layers: Layers, radius: float) -> WeightBall:

@@ -7,11 +7,12 @@ from flatness.engine.search.threats import PIXELS, TINY, Threat
 
 class L2(Threat):
     patch_step = 0.3
+    blurs = (0, 0.05, 0.15, 0.4)
 
     def length(self, vectors: Tensor) -> Tensor:
         return vectors.square().sum(PIXELS, keepdim=True).sqrt()
 
-    def steepest(self, gradient: Tensor) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         # The projection takes back much of a step, where in L∞ it takes back nothing until a pixel meets its bound.
         return gradient * (2 / self.length(gradient).clamp_min(TINY))
 

@@ -11,7 +11,7 @@ class Linf(Threat):
     def length(self, vectors: Tensor) -> Tensor:
         return vectors.abs().amax(PIXELS, keepdim=True)
 
-    def steepest(self, gradient: Tensor) -> Tensor:
+    def steepest(self, gradient: Tensor, points: Tensor) -> Tensor:
         return gradient.sign()
 
     def projection(self, images: Tensor) -> Callable[[Tensor], object]:

@@ -1,0 +1,102 @@
+"""Models that are random by design. test_closed_forms.py has their exact figures."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import flatness
+from benchmarks.defences import Noisy, Shifted
+from tests.engine.models import in_form
+from tests.material import figures, labelled_by, refused, small_cnn
+
+OPTIONS = {"allow_chance": True, "normalize": "none", "epsilon": 0.02, "measures": "robust_loss"}
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, images):
+        return self.function(images)
+
+
+def blindly(images):
+    with torch.no_grad():
+        return images + 0.01 * torch.randn_like(images)
+
+
+def defended(defence):
+    return nn.Sequential(defence if isinstance(defence, nn.Module) else Applying(defence), small_cnn())
+
+
+@pytest.fixture(scope="module")
+def data():
+    return labelled_by(small_cnn(), 8)
+
+
+@pytest.mark.parametrize(
+    "defence",
+    [
+        Shifted(1),
+        lambda images: images.flip(3) if torch.rand(()) < 0.3 else images,
+        lambda images: images.flip(3) if random.random() < 0.3 else images,
+        lambda images: images * np.random.uniform(0.5, 1),
+    ],
+)
+def test_a_random_model_is_refused_unless_that_is_meant_and_then_a_seed_fixes_its_figures(defence, data):
+    model = defended(defence)
+    with refused("random_output", "`randomised`"):
+        flatness.measure(model, data, **OPTIONS)
+    before = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+    first, again, other = (flatness.measure(model, data, randomised=True, seed=n, **OPTIONS) for n in (1, 1, 2))
+    assert (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()) == before
+    assert figures(first) == figures(again)
+    assert first.robust_loss.value != other.robust_loss.value
+
+
+@pytest.mark.parametrize("form", ["traced", "exported", "without gradients", "rounding"])
+def test_faint_noise_leaves_the_figures_of_the_plain_model(form, data, tmp_path):
+    special = {
+        "without gradients": blindly,
+        "rounding": lambda images: (255 * images + torch.rand_like(images)).floor() / 255,
+    }
+    model = defended(special[form]) if form in special else in_form(defended(Noisy(0.01)), form, tmp_path)
+    plain, found = (flatness.measure(each, data, randomised=True, **OPTIONS) for each in (small_cnn(), model))
+    rises = [each.robust_loss.value - each.clean_loss.value for each in (plain, found)]
+    assert rises[1] == pytest.approx(rises[0], rel=0.05)
+    assert not plain.evidence.adjustments
+    assert any("32 fresh draws" in note for note in found.evidence.adjustments)
+
+
+def test_luck_is_no_break_and_no_sharpness(data):
+    """Its scores are noise, and owe next to nothing to the images. The best of many tries would always be wrong."""
+    model = nn.Sequential(small_cnn(), Applying(lambda logits: logits / 1e3 + 3 * torch.randn_like(logits)))
+    data = labelled_by(small_cnn(), 16)
+    result = flatness.measure(
+        model, data, randomised=True, epsilons="0.01,0.03", **OPTIONS | {"measures": "average_flatness,worst_flatness"}
+    )
+    for figure in (result, *result.robustness_curve):
+        assert figure.robust_error.value == pytest.approx(2 / 3, abs=0.06)
+        assert figure.robust_loss.value == pytest.approx(result.clean_loss.value, abs=1e-3)
+    assert (result.average_flatness.value, result.worst_flatness.value) == pytest.approx((0, 0), abs=1e-3)
+    options = {name: OPTIONS[name] for name in ("allow_chance", "normalize", "epsilon")}
+    line = flatness.landscape(model, data, randomised=True, points=3, directions=1, **options)
+    assert line.losses == pytest.approx(line.clean_losses, abs=1e-3)
+
+
+def test_a_random_model_is_ranked_beside_a_plain_one_and_checked_against_it(data):
+    models = {"plain": small_cnn(), "noisy": defended(Noisy(0.5))}
+    ranking = flatness.compare(models, data, own={"noisy": {"randomised": True}}, **OPTIONS)
+    plain, noisy = (next(each.result for each in ranking.models if each.name == name) for name in models)
+    assert abs(ranking.differences[0].clean_error.value) == pytest.approx(noisy.clean_error.value)
+    assert plain.clean_error.value == 0 < noisy.clean_error.value < 1
+    check = flatness.check(
+        models["noisy"], data, baseline=models["plain"], randomised=True, **OPTIONS | {"epsilon": 1e-3}
+    )
+    assert next(each for each in check.findings if each.figure == "clean_error").value == pytest.approx(
+        noisy.clean_error.value
+    )
