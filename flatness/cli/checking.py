@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-import flatness
-from flatness.cli.display import print_json, show
 from flatness.cli.options import (
     AsJson,
     Dataset,
@@ -20,11 +18,11 @@ from flatness.cli.options import (
     with_options_of,
     writable,
 )
+from flatness.cli.presenting import present
 from flatness.cli.working import working
 from flatness.decisions.gate.policy_file import read_policy
 from flatness.errors import ProblemDetails, named
 from flatness.reports import checks as reports
-from flatness.reports.showing import in_full
 from flatness.schema.checks import Comparison
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
@@ -75,10 +73,5 @@ def check(
         report(named(error).problem)
         raise
     report(comparison)
-    if as_json:
-        print_json(comparison)
-    else:
-        show(*in_full(comparison))
-    if plot:
-        flatness.plot(comparison, plot)
+    present(comparison, as_json=as_json, plot=plot)
     raise Exit(EXIT_STATUS[comparison.verdict])

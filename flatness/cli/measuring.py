@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Option
 
 import flatness
-from flatness.cli.display import print_json, show
 from flatness.cli.options import (
     AsJson,
     Dataset,
@@ -19,10 +18,10 @@ from flatness.cli.options import (
     given,
     with_options_of,
 )
+from flatness.cli.presenting import present
 from flatness.cli.working import working
 from flatness.decisions.several import with_one_epsilon
 from flatness.decisions.studies.members import by_name
-from flatness.reports.showing import in_full
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.results import Measurement
@@ -45,12 +44,8 @@ def measure(
     """Robust loss, and average- and worst-case flatness."""
     with working("measure", server, Settings, options, device, plot, [model]) as work:
         result = work(model, dataset)
-    if as_json:
-        print_json(result.result if isinstance(result, Measurement) and not per_example else result)
-    else:
-        show(*in_full(result))
-    if plot:
-        flatness.plot(result, plot)
+    figures = result.result if isinstance(result, Measurement) and not per_example else None
+    present(result, as_json=as_json, plot=plot, in_json=figures)
 
 
 @with_options_of(Building, Decoding, LandscapeSettings)
@@ -72,10 +67,6 @@ def landscape(
                 pilot = partial(doer.measure, device=device)
                 chosen = with_one_epsilon(pilot, named, dataset, chosen, work.keywords["on_progress"])
         landscapes = {name: work(model, dataset, **chosen) for name, model in named.items()}
-    if as_json:
-        print_json(landscapes if len(models) > 1 else next(iter(landscapes.values())))
-    else:
-        for name, each in landscapes.items():
-            show(name, *in_full(each))
-    if plot:
-        flatness.plot(landscapes, plot)
+    present(
+        landscapes, as_json=as_json, plot=plot, in_json=None if len(models) > 1 else next(iter(landscapes.values()))
+    )

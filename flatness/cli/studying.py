@@ -6,8 +6,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-import flatness
-from flatness.cli.display import print_json, show
 from flatness.cli.options import (
     AsJson,
     Dataset,
@@ -18,11 +16,10 @@ from flatness.cli.options import (
     with_options_of,
     writable,
 )
+from flatness.cli.presenting import present
 from flatness.cli.working import working
 from flatness.decisions.studies.naming import names_of, read_labels
 from flatness.errors import FlatnessError
-from flatness.reports import rankings, studies
-from flatness.reports.showing import in_full
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.settings import Settings
@@ -49,16 +46,7 @@ def study(
     by_name = read_labels(labels, names_of(models)) if labels else None
     with working("study", server, Settings, options, device, plot, []) as work:
         result = work(models, dataset, train_data=train_dataset, labels=by_name)
-    if as_json:
-        print_json(result)
-    else:
-        show(*in_full(result))
-    if csv:
-        csv.write_text(studies.study_csv(result), "utf-8", newline="")
-    if latex:
-        latex.write_text(result.to_latex(), "utf-8")
-    if plot:
-        flatness.plot(result, plot)
+    present(result, as_json=as_json, plot=plot, csv=csv, latex=latex)
 
 
 @with_options_of(Building, Decoding, Settings)
@@ -82,16 +70,7 @@ def compare(
     by_model = _own_options(own or [])
     with working("compare", server, Settings, options, device, plot, []) as work:
         ranking = work(models, dataset, own=by_model)
-    if as_json:
-        print_json(ranking)
-    else:
-        show(*in_full(ranking))
-    if csv:
-        csv.write_text(rankings.ranking_csv(ranking), "utf-8", newline="")
-    if latex:
-        latex.write_text(ranking.to_latex(), "utf-8")
-    if plot:
-        flatness.plot(ranking, plot)
+    present(ranking, as_json=as_json, plot=plot, csv=csv, latex=latex)
 
 
 def _own_options(texts: list[str]) -> dict[str, dict[str, str]]:
