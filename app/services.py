@@ -12,6 +12,7 @@ from app.datasets.service import Datasets
 from app.http.waiting import Endings
 from app.http.workshop import Workshop
 from app.jobs.leases import Leases
+from app.jobs.points import Points
 from app.jobs.queue import Queue
 from app.jobs.service import Jobs
 from app.jobs.wakeups import Wakeups
@@ -39,11 +40,12 @@ class Services:
         self.tokens = Tokens(self.database, settings)
         self.checkpoints = Checkpoints(self.database, self.files)
         self.datasets = Datasets(self.database, self.files)
-        self.jobs = Jobs(self.database, queue, self.datasets)
+        self.points = Points(self.database, self.files, settings.max_upload_bytes)
+        self.jobs = Jobs(self.database, queue, self.datasets, self.points)
         self.baselines = Baselines(self.database)
         self.checks = Checks(self.database, queue, self.datasets)
         self.studies = Studies(self.database, queue, self.datasets)
-        self.leases = Leases(self.database, queue, self.files, settings.lease_seconds, self.checks.follow)
+        self.leases = Leases(self.database, queue, self.files, settings, self.checks.follow)
         self.leases.adopt_queued()
         self.studies.renew_unfinished()
 

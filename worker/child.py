@@ -13,13 +13,13 @@ from flatness.engine.jobs.landscape import landscape_of_split
 from flatness.engine.jobs.measurement import measure_split
 from flatness.engine.jobs.trial import trial
 from flatness.errors import FlatnessError, forbidden_operation, last_line, named
+from flatness.inputs import points
 from flatness.inputs.datasets import stored
 from flatness.revision import engine_revision
 from flatness.schema.leases import Claim, MeasureTask, Outcome
-from flatness.schema.results import Gain, OnProgress
-from worker.messages import CHECKPOINT, DATASET, Assignment, Message
-
-FILE_BYTES = 2**30  # of any file in the scratch folder
+from flatness.schema.results import Gain, Measurement, OnProgress
+from flatness.service.confinement import process
+from worker.messages import CHECKPOINT, DATASET, POINTS, Assignment, Message, scratch_bytes
 
 Image.preinit()  # here, the template does it once for all children
 engine_revision()  # of the code that is loaded, whatever is installed later
@@ -32,7 +32,7 @@ def import_what_exports_need() -> None:
             import_module(name)
 
 
-def serve_one_job(orders: int, reports: int, output: int, *, files: Path, device: str) -> None:
+def serve_one_job(orders: int, reports: int, output: int, *, files: Path, scratch: Path, device: str) -> None:
     for standard in (1, 2):
         os.dup2(output, standard)
     os.chdir(files)
@@ -50,10 +50,12 @@ def serve_one_job(orders: int, reports: int, output: int, *, files: Path, device
         if line := incoming.readline():
             assignment = Assignment.model_validate_json(line)
             claim, without = assignment.claim, assignment.without
+            process.limit(file_bytes=scratch_bytes(claim))
             if claim is None:
                 send(_trial(device, without))
             else:
-                send(Message(outcome=_outcome(claim, device, without, lambda each: send(Message(progress=each)))))
+                outcome = _outcome(claim, scratch, device, without, lambda each: send(Message(progress=each)))
+                send(Message(outcome=outcome))
 
 
 def _trial(device: str, without: tuple[Gain, ...]) -> Message:
@@ -63,14 +65,22 @@ def _trial(device: str, without: tuple[Gain, ...]) -> Message:
         return Message(trial=named(error).problem)
 
 
-def _outcome(claim: Claim, device: str, without: tuple[Gain, ...], on_progress: OnProgress) -> Outcome:
-    task = claim.task
+def _outcome(claim: Claim, scratch: Path, device: str, without: tuple[Gain, ...], on_progress: OnProgress) -> Outcome:
+    task, keeps = claim.task, claim.points_limit > 0
     try:
         split = stored.load(Path(DATASET))
         if isinstance(task, MeasureTask):
             measurement = measure_split(
-                CHECKPOINT, split, task.settings, device=device, on_progress=on_progress, without=without
+                CHECKPOINT,
+                split,
+                task.settings,
+                keep_points=keeps,
+                device=device,
+                on_progress=on_progress,
+                without=without,
             )
+            if keeps:
+                _leave_points(measurement, scratch / POINTS)
             return Outcome(attempt=claim.attempt, measurement=measurement)
         landscape = landscape_of_split(
             CHECKPOINT, split, task.settings, device=device, on_progress=on_progress, without=without
@@ -80,8 +90,18 @@ def _outcome(claim: Claim, device: str, without: tuple[Gain, ...], on_progress: 
         return Outcome(attempt=claim.attempt, error=_explained(error).problem)
 
 
+def _leave_points(measurement: Measurement, file: Path) -> None:
+    try:
+        points.save(measurement, file)
+    except OSError as error:
+        detail = f"The worker cannot write the job's points ({last_line(error)}). Free its disk, or ask for fewer."
+        raise FlatnessError("worker_failed", detail, 500) from None
+
+
 def _explained(error: Exception) -> FlatnessError:
     refusals = ("Permission denied", "Operation not permitted", "cannot be opened", "File too large")
-    if any(refusal in str(error.__cause__ or error) for refusal in refusals):
+    if getattr(error, "code", None) != "worker_failed" and any(
+        refusal in str(error.__cause__ or error) for refusal in refusals
+    ):
         return forbidden_operation(last_line(error.__cause__ or error))
     return named(error)

@@ -102,7 +102,10 @@ class JobLoop:
     def _attempt(self, claim: Claim, lease: Lease) -> Outcome:
         try:
             self._fetch(claim, lease)
-            return self._slot.run(claim, lease.note, lease.check_wanted)
+            outcome = self._slot.run(claim, lease.note, lease.check_wanted)
+            if claim.points_limit and outcome.measurement:
+                lease.upload("points", self._slot.points_of(outcome.measurement))
+            return outcome
         except Unwanted:
             return Outcome(attempt=claim.attempt)
         except FlatnessError as error:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -48,16 +48,13 @@ class Lease:
             raise Unwanted
 
     def download(self, what: str, target: Path) -> None:
-        while True:
-            try:
-                path = f"{self._path}/{what}"
-                return self._connection.download(path, target, self.check_wanted, attempt=self._claim.attempt)
-            except FlatnessError as error:
-                if _is_final(error):
-                    raise
-                self._complaints.make(f"Waiting for the {what}", error)
-                self._stopping.wait(min(max(error.retry_after, PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
-            self.check_wanted()
+        self._transfer(self._connection.download, what, target, f"Waiting for the {what}")
+
+    def upload(self, what: str, file: Path) -> None:
+        try:
+            self._transfer(self._connection.upload, what, file, f"The server did not take the {what}")
+        except FlatnessError as refusal:
+            raise _undeliverable(what, refusal) from None
 
     def report(self, outcome: Outcome) -> None:
         """Until the server has heard it: a result may be hours of work."""
@@ -70,12 +67,22 @@ class Lease:
                 if not (outcome.measurement or outcome.landscape):
                     return
                 # Another attempt would only make the same result.
-                detail = f"The job was measured, but its result cannot be delivered. {refusal.detail}"
-                outcome = Outcome(attempt=outcome.attempt, error=refusal.problem.model_copy(update={"detail": detail}))
+                outcome = Outcome(attempt=outcome.attempt, error=_undeliverable("result", refusal).problem)
                 continue
             if self._stopping.is_set():
                 give_up = give_up or time.monotonic() + REPORT_SECONDS_WHEN_STOPPING
             time.sleep(PAUSE_SECONDS)
+
+    def _transfer(self, move: Callable[..., None], what: str, file: Path, complaint: str) -> None:
+        while True:
+            try:
+                return move(f"{self._path}/{what}", file, self.check_wanted, attempt=self._claim.attempt)
+            except FlatnessError as error:
+                if _is_final(error):
+                    raise
+                self._complaints.make(complaint, error)
+                self._stopping.wait(min(max(error.retry_after, PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
+            self.check_wanted()
 
     def _renew(self, over: threading.Event) -> None:
         while not over.wait(min(RENEW_SECONDS, self._claim.lease_seconds / 4)) and not self._is_lost:
@@ -94,6 +101,11 @@ class Lease:
             if error.status < 500 and _is_final(error):
                 raise
             return False
+
+
+def _undeliverable(what: str, refusal: FlatnessError) -> FlatnessError:
+    detail = f"The job was measured, but its {what} cannot be delivered. {refusal.detail}"
+    return FlatnessError(refusal.code, detail, refusal.status)
 
 
 def _is_final(error: FlatnessError) -> bool:

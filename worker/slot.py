@@ -16,18 +16,28 @@ import psutil
 from pydantic import ValidationError
 
 from flatness.errors import FlatnessError, ProblemDetails, out_of_memory
+from flatness.inputs import points
 from flatness.inputs.checkpoints import checkpoint_format
 from flatness.inputs.datasets import stored
 from flatness.limits import OUTCOME_BYTES
 from flatness.schema.leases import Claim, Outcome
-from flatness.schema.results import Gain, OnProgress, Provenance
+from flatness.schema.results import Gain, Measurement, OnProgress, Provenance
 from flatness.service.confinement.process import bare_environment, obstacle
 from flatness.service.gpus import working_device
 from flatness.service.settings import SlotSettings
-from worker.messages import AFTER_AN_EXPORT, CHECKPOINT, DATASET, FILES, SCRATCH, Assignment, Message
+from worker.messages import (
+    AFTER_AN_EXPORT,
+    CHECKPOINT,
+    DATASET,
+    FILES,
+    POINTS,
+    SCRATCH,
+    Assignment,
+    Message,
+    scratch_bytes,
+)
 
 PRINTED_BYTES = 16 * 2**20
-SCRATCH_BYTES = 2**30
 NICENESS = 5  # so that a server on the same cores still answers promptly
 START_SECONDS = 300
 
@@ -70,6 +80,14 @@ class Slot:
         """Raises `FlatnessError` if the job passes a limit. Call `clear` afterwards."""
         return _believable(self._answer(claim, on_progress, check_wanted).outcome, claim)
 
+    def points_of(self, measurement: Measurement) -> Path:
+        """The file that the child has left. The child is ended first, so that what is checked is what is sent."""
+        self._dismiss_child()
+        file = self._scratch / POINTS
+        if file.is_symlink() or not file.is_file() or not points.belongs_to(file, measurement, self._image_shape()):
+            raise _invalid_result()
+        return file
+
     def run_trial(self) -> Provenance:
         """Raises `FlatnessError` unless the device finds what the CPU does. Call `clear` afterwards."""
         found = self._answer(None, lambda _: None, lambda: None).trial
@@ -79,7 +97,7 @@ class Slot:
         return found
 
     def clear(self) -> None:
-        self._end_child(AFTER_AN_EXPORT if _is_an_export(self.files / CHECKPOINT) else b".")
+        self._dismiss_child()
         # The folders themselves stay: the template's confinement names them.
         for path in (*self.files.iterdir(), *self._scratch.iterdir()):
             _remove(path)
@@ -135,6 +153,12 @@ class Slot:
             )
         os.setpriority(os.PRIO_PROCESS, self._template.pid, os.getpriority(os.PRIO_PROCESS, 0) + NICENESS)
 
+    def _dismiss_child(self) -> None:
+        self._end_child(AFTER_AN_EXPORT if _is_an_export(self.files / CHECKPOINT) else b".")
+
+    def _image_shape(self) -> tuple[int, ...]:
+        return stored.load(self.files / DATASET).contents.shape
+
     def _end_child(self, order: bytes = b".") -> int | None:
         child, self._child = self._child, None
         return child.end(order) if child else None
@@ -154,11 +178,11 @@ class Slot:
             )
         if child.memory() > settings.job_memory_bytes:
             raise self._out_of_memory(claim) if claim else out_of_memory()
-        if child.printed > PRINTED_BYTES or _bytes_under(self._scratch) > SCRATCH_BYTES:
+        if child.printed > PRINTED_BYTES or _bytes_under(self._scratch) > scratch_bytes(claim):
             raise _too_much_output()
 
     def _out_of_memory(self, claim: Claim) -> FlatnessError:
-        pixels = claim.task.settings.examples * math.prod(stored.load(self.files / DATASET).contents.shape)
+        pixels = claim.task.settings.examples * math.prod(self._image_shape())
         return out_of_memory((self.files / CHECKPOINT).stat().st_size, pixels)
 
 

@@ -38,11 +38,11 @@ def main(parent: str, descriptor: str, slot: str, device: str, confine: str, mem
                 control.close()
                 process.die_with_parent(template)
                 # CUDA maps far more than it uses, so there the worker's watch on memory is the only limit.
-                process.limit(None if on_gpu else int(memory), child.FILE_BYTES)
+                process.limit(None if on_gpu else int(memory))
                 if is_confined:
                     process.isolate(readable, writable, gpu=on_gpu)
                     process.keep_alone()
-                child.serve_one_job(*pipes, files=files, device=device)
+                child.serve_one_job(*pipes, files=files, scratch=scratch, device=device)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -1,6 +1,6 @@
 """A project's checkpoints. The server looks at an upload's archive, and never loads it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from sqlalchemy import Select, select, update
@@ -15,7 +15,7 @@ from app.storage.queries import Paging, in_use, of_project, page_of
 from app.storage.tables import BaselineRow, CheckpointRow, CheckRow, JobRow, now
 from flatness.errors import FlatnessError
 from flatness.inputs.checkpoints import checkpoint_format
-from flatness.schema.service import UNFINISHED, Checkpoint, Cleaned, Page
+from flatness.schema.service import UNFINISHED, Checkpoint, Page
 
 
 class Checkpoints:
@@ -62,15 +62,13 @@ class Checkpoints:
             session.delete(row)
         self._files.sweep(self._database)
 
-    def clean_up(self, unused_since: datetime, *, dry_run: bool) -> Cleaned:
-        """In every project. Results stay."""
+    def clean_up(self, unused_since: datetime, *, dry_run: bool) -> Sequence[int]:
+        """In every project. Returns their sizes, and leaves their files to the next sweep. Results stay."""
         with self._database.write() as session:
             rows = _unneeded(session, select(CheckpointRow).where(CheckpointRow.used < unused_since))
-            if dry_run:
-                return Cleaned(checkpoints=len(rows), bytes=sum(row.size for row in rows))
-            for row in rows:
+            for row in () if dry_run else rows:
                 session.delete(row)
-        return Cleaned(checkpoints=len(rows), bytes=self._files.sweep(self._database))
+        return [row.size for row in rows]
 
     def _shown(self, row: CheckpointRow, *, to_an_admin: bool = False) -> Checkpoint:
         fields = {name: getattr(row, name) for name in ("name", "size", "format", "created")}

@@ -8,9 +8,8 @@ from app.access.roles import Reader, Writer
 from app.http.addresses import saved_as
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import IdempotencyKey, Links, PageQuery, Wait
-from app.jobs.service import no_result
 from app.services import Served
-from app.storage.queries import Paging
+from app.storage.queries import Paging, no_result
 from flatness.errors import FlatnessError
 from flatness.reports.checks import junit, markdown
 from flatness.reports.findings import sides_sentence

@@ -22,7 +22,8 @@ from flatness.limits import JSON_BYTES, JSON_DEPTH, OUTCOME_BYTES
 COOKIE = "flatness_session"
 PROTECTED = ("/v1", "/metrics")
 PROBES = ("/healthz", "/readyz")  # these must answer while the database does not
-UPLOADS = ("/v1/checkpoints", "/v1/datasets")  # these stream their bodies themselves
+# These stream their bodies themselves.
+UPLOADS = re.compile("/v1/(checkpoints|datasets|workers/jobs/[^/]+/points)/*")
 SIGN_IN_BYTES = 4096
 HEADERS = {"X-Content-Type-Options": "nosniff", "X-Frame-Options": "DENY", "Referrer-Policy": "same-origin"}
 
@@ -63,7 +64,7 @@ class Guard:
             raise FlatnessError("invalid_request", "The URL holds a NUL character.", 400)
         if caller and (request.method == "DELETE" or path == "/v1/cleanup"):
             self._files.make_room()
-        if request.method not in ("POST", "PUT") or path.rstrip("/") in UPLOADS:
+        if request.method not in ("POST", "PUT") or UPLOADS.fullmatch(path):
             return request.receive
         if caller is None or not path.startswith(PROTECTED):
             return _replayed(await _body(request, SIGN_IN_BYTES), request.receive)

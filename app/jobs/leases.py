@@ -8,15 +8,17 @@ from sqlalchemy import delete, func, or_, select
 from sqlalchemy.orm import Session
 
 from app.access.tokens import Caller
+from app.http.uploads import Upload
 from app.jobs.pool import entrusted_to, live_workers
 from app.jobs.queue import Order, Queue, bind, loosen
 from app.storage.database import Database
-from app.storage.files import Files, needed_files
+from app.storage.files import Files, needed_files, synced
 from app.storage.tables import DetailRow, JobRow, WorkerRow, now
 from flatness.errors import FlatnessError
 from flatness.revision import engine_revision
 from flatness.schema.leases import Claim, Outcome, Renewal, WorkerInfo, kind_of
 from flatness.schema.service import ALL_PROJECTS, Worker
+from flatness.service.settings import ServerSettings
 
 MOST_CRASHES = 3  # of a job's child process
 MOST_LAPSES = 10  # of its lease: a lost worker is seldom the job's fault
@@ -30,12 +32,13 @@ class Leases:
         database: Database,
         queue: Queue,
         files: Files,
-        lease_seconds: float,
+        settings: ServerSettings,
         on_start: Callable[[Session, JobRow], None],
     ) -> None:
         """`on_start` is called within each claim, once the job is bound to its worker's kind of device."""
-        self._database, self._queue, self._length = database, queue, timedelta(seconds=lease_seconds)
+        self._database, self._queue, self._length = database, queue, timedelta(seconds=settings.lease_seconds)
         self._files, self._on_start, self._engine = files, on_start, engine_revision()
+        self._points_limit = settings.max_upload_bytes
 
     def claim(self, worker: WorkerInfo, caller: Caller) -> Claim | None:
         if worker.engine != self._engine:
@@ -63,6 +66,7 @@ class Leases:
             checkpoint=chosen.checkpoint,
             dataset=chosen.dataset_sha256,
             task={"kind": chosen.kind, "settings": chosen.settings},
+            points_limit=self._points_limit if chosen.keep_points else 0,
         )
 
     def renew(self, identifier: str, renewal: Renewal, caller: Caller) -> None:
@@ -75,6 +79,13 @@ class Leases:
         """A worker may fetch only the files of the job that it holds."""
         with self._database.read() as session:
             return Order.of(_held(session, identifier, attempt, caller))
+
+    def take_points(self, identifier: str, attempt: int, upload: Upload, caller: Caller) -> None:
+        size = synced(upload.path).stat().st_size
+        with self._database.write() as session:
+            job = _held(session, identifier, attempt, caller)
+            job.points_sha256, job.points_bytes = upload.sha256, size
+            self._files.keep(session, upload.path, upload.sha256)
 
     def unneeded(self, hashes: list[str], caller: Caller) -> list[str]:
         with self._database.read() as session:
@@ -96,6 +107,8 @@ class Leases:
             if result:
                 if not result.settings.answers(Order.of(job).settings):
                     raise FlatnessError("invalid_request", "The result was made under other settings than the job's.")
+                if job.keep_points and not job.points_sha256:
+                    raise FlatnessError("invalid_request", "The job has `keep_points`. Send its points first.")
                 job.result = result.model_dump()
                 if details:
                     session.add(DetailRow(id=job.id, **details))

@@ -47,16 +47,18 @@ class Order:
     dataset_sha256: str
     settings: ResolvedSettings | ResolvedLandscapeSettings
     device: str
+    keep_points: bool = False
 
     @classmethod
     def of(cls, job: JobRow) -> Self:
         """Settings that an earlier release stored get the defaults of the fields that they lack."""
         settings = (ResolvedSettings if job.kind == "measure" else ResolvedLandscapeSettings).parse(job.settings)
-        return cls(job.project, job.checkpoint, job.dataset, job.dataset_sha256, settings, job.device)
+        return cls(job.project, job.checkpoint, job.dataset, job.dataset_sha256, settings, job.device, job.keep_points)
 
     def fingerprint(self, kind: DeviceKind | None) -> str:
-        """A job that waits for a GPU is kept apart from one that need not."""
-        return f"{self.device}:{fingerprint(self.checkpoint, self.dataset_sha256, self.settings, kind)}"
+        """A job that waits for a GPU, or keeps its points, is kept apart from one that does not."""
+        asked = self.device + "+points" * self.keep_points
+        return f"{asked}:{fingerprint(self.checkpoint, self.dataset_sha256, self.settings, kind)}"
 
     def new_job(self, checkpoint_name: str, purpose: Purpose, kind: DeviceKind | None) -> JobRow:
         kind = "cuda" if self.device == "gpu" else kind
@@ -123,6 +125,7 @@ class Queue:
 
     def requeue(self, session: Session, job: JobRow) -> None:
         job.status, job.holder, job.lease_ends, job.progress = "queued", None, None, None
+        job.drop_points()
         loosen(session, job)
         self._queued(session, [job])
 
@@ -146,6 +149,7 @@ class Queue:
             job.progress = {"stage": "done", "fraction": 1, "seconds_left": 0}
         else:
             job.fingerprint = None
+            job.drop_points()
         studies = {*session.scalars(select(StudyJobRow.study).filter_by(job=job.id))}
         self.announce(session, job.id, *studies)
         log.info("Job %s", status, extra={"job": job.id, "attempt": job.attempt, "code": error and error.code})

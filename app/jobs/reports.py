@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from app.jobs.service import failure_of, measurement_of, no_result
+from app.jobs.service import failure_of, measurement_of
 from app.storage.database import Database
-from app.storage.queries import find
+from app.storage.queries import find, no_result
 from app.storage.tables import JobRow
 from flatness.decisions.ranking import rank
 from flatness.schema.service import Job

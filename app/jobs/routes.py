@@ -5,11 +5,12 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, Writer
+from app.http.downloads import A_FILE, Download
 from app.http.drawings import PLOT, DrawingQuery
 from app.http.parameters import Links, PageQuery, Wait
 from app.jobs.reports import are_small, measurement_json, ranking_json
-from app.jobs.service import no_result
 from app.services import Served
+from app.storage.queries import no_result
 from flatness.schema.rankings import Ranking
 from flatness.schema.results import Measurement
 from flatness.schema.service import Job, JobRequest, LandscapeRequest, Page, Status
@@ -56,6 +57,12 @@ async def get_measurement(job_id: str, request: Request, caller: Reader, service
     return Response(found, media_type="application/json")
 
 
+@router.get("/jobs/{job_id}/points", response_class=Response, responses=A_FILE)
+def get_points(job_id: str, caller: Reader, services: Served) -> Download:
+    """The adversarial images and the worst ν of a job with `keep_points`, as a safetensors file."""
+    return Download(services.points.path(caller.project, job_id), filename=f"points-{job_id}.safetensors")
+
+
 @router.get("/jobs/{job_id}/plot.{format}", **PLOT)
 async def plot_job(
     job_id: str,
@@ -94,4 +101,8 @@ def cancel_job(job_id: str, caller: Writer, services: Served, links: Links) -> J
 
 @router.delete("/jobs/{job_id}", status_code=204)
 def delete_job(job_id: str, caller: Writer, services: Served) -> None:
+    """With its points."""
+    has_points = services.jobs.get(caller.project, job_id).points_bytes
     services.jobs.delete(caller.project, job_id)
+    if has_points:
+        services.files.sweep(services.database)

@@ -6,10 +6,11 @@ from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Session
 
 from app.datasets.service import Datasets
+from app.jobs.points import Points
 from app.jobs.pool import why_waiting
 from app.jobs.queue import Order, Purpose, Queue, is_wanted
 from app.storage.database import Database
-from app.storage.queries import Paging, find, in_use, of_project, page_of
+from app.storage.queries import Paging, find, in_use, no_result, of_project, page_of
 from app.storage.tables import DetailRow, JobRow, Json
 from flatness.errors import FlatnessError, ProblemDetails, cancelled
 from flatness.schema.datasets import usual_epsilon
@@ -19,15 +20,18 @@ from flatness.schema.settings import LandscapeSettings, Settings
 
 
 class Jobs:
-    def __init__(self, database: Database, queue: Queue, datasets: Datasets) -> None:
-        self._database, self._queue, self._datasets = database, queue, datasets
+    def __init__(self, database: Database, queue: Queue, datasets: Datasets, points: Points) -> None:
+        self._database, self._queue, self._datasets, self._points = database, queue, datasets, points
 
     def submit(self, request: JobRequest | LandscapeRequest, project: str) -> Job:
         dataset = self._datasets.get(project, request.dataset, request.split)
         asked = Settings.of(request) if isinstance(request, Settings) else LandscapeSettings.of(request)
         settings = asked.resolved(dataset.examples, usual_epsilon(dataset.name))
-        order = Order(project, request.checkpoint, dataset.name, dataset.sha256, settings, request.device)
+        keeps_points = isinstance(request, JobRequest) and request.keep_points
+        order = Order(project, request.checkpoint, dataset.name, dataset.sha256, settings, request.device, keeps_points)
         with self._database.write() as session:
+            if keeps_points:
+                self._points.admit(session, order, dataset.shape)
             latest = session.scalar(select(func.max(JobRow.id))) or ""
             (job,) = self._queue.enqueue(session, [order], Purpose.JOB)
             return _shown(session, job).model_copy(update={"repeated": job.id <= latest})
@@ -85,10 +89,6 @@ def measurement_of(session: Session, job: JobRow) -> Measurement:
     if details is None or job.result is None:
         raise no_result(f"The job is a {job.kind} job that is {job.status}")
     return Measurement(**job.result, per_example=details.per_example, pictures=details.pictures)
-
-
-def no_result(finding: str) -> FlatnessError:
-    return FlatnessError("no_result", f"{finding}, so it has no such result. Wait until it has succeeded.", 409)
 
 
 def failure_of(job: JobRow) -> FlatnessError | None:

@@ -1,23 +1,22 @@
 """What a worker calls."""
 
-from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter, Body, Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
 from app.access.roles import Reader, WorkerCaller
+from app.http.downloads import A_FILE, BYTES, Download
 from app.http.lanes import urgently
+from app.http.uploads import UPLOAD_BODY, receive
 from app.services import Served
-from app.storage.files import Files, file_missing
+from app.storage.files import file_missing
+from flatness.errors import FlatnessError
 from flatness.inputs.datasets import stored
 from flatness.schema.leases import Claim, Outcome, Renewal, Sha256, WorkerInfo
 from flatness.schema.service import Worker
-
-BYTES = "application/octet-stream"
-A_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {BYTES: {}}}}
 
 router = APIRouter(prefix="/v1/workers", tags=["workers"])
 
@@ -45,8 +44,8 @@ async def renew_lease(job_id: str, renewal: Renewal, caller: WorkerCaller, servi
 
 
 @router.get("/jobs/{job_id}/checkpoint", response_class=Response, responses=A_FILE)
-def fetch_checkpoint(job_id: str, attempt: int, caller: WorkerCaller, services: Served) -> FileResponse:
-    return FileResponse(_kept(services, services.leases.held(job_id, attempt, caller).checkpoint), media_type=BYTES)
+def fetch_checkpoint(job_id: str, attempt: int, caller: WorkerCaller, services: Served) -> Download:
+    return Download(_kept(services, services.leases.held(job_id, attempt, caller).checkpoint))
 
 
 @router.get("/jobs/{job_id}/examples", response_class=Response, responses=A_FILE)
@@ -54,7 +53,7 @@ def fetch_examples(job_id: str, attempt: int, caller: WorkerCaller, services: Se
     """The part of its dataset that the job reads."""
     order = services.leases.held(job_id, attempt, caller)
     path = _kept(services, order.dataset_sha256)
-    if not _is_whole(services.files, order.dataset_sha256, path.stat().st_mtime_ns):
+    if not services.files.is_whole(order.dataset_sha256):  # a worker gets only a part, so it cannot check the hash
         raise file_missing("The job's dataset was damaged, and")
     size, blocks = stored.streamed(stored.load(path).part(order.settings))
     return StreamingResponse(blocks, media_type=BYTES, headers={"Content-Length": str(size)})
@@ -74,10 +73,14 @@ def _kept(services: Served, sha256: str) -> Path:
     return services.files.path(sha256)
 
 
-@lru_cache(1000)
-def _is_whole(files: Files, sha256: str, changed: int) -> bool:
-    """A worker gets only a part of a dataset, so it cannot check the hash. This does, once for each state of it."""
-    return not files.drop_if_damaged(sha256)
+@router.put("/jobs/{job_id}/points", status_code=204, openapi_extra=UPLOAD_BODY)
+async def send_points(job_id: str, attempt: int, request: Request, caller: WorkerCaller, services: Served) -> None:
+    """The file of a job with `keep_points`, before its outcome."""
+    if not (await urgently(services.leases.held, job_id, attempt, caller)).keep_points:
+        raise FlatnessError("invalid_request", "The job has no `keep_points`. Send its outcome alone.")
+    with services.files.workspace() as folder:
+        upload = await receive(request, folder / "upload", services.files, services.settings.max_upload_bytes)
+        await run_in_threadpool(services.leases.take_points, job_id, attempt, upload, caller)
 
 
 @router.post("/jobs/{job_id}/outcome", status_code=204)

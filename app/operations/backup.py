@@ -51,7 +51,7 @@ def back_up(settings: ServerSettings, folder: Path) -> str:
         raise FlatnessError(
             "file_missing",
             f"The backup is written, with {contents}. But the server has lost {len(missing)} files, which "
-            f"{folder / MISSING} lists. Upload them again.",
+            f"{folder / MISSING} lists. Upload them again, or delete the jobs whose points they were.",
         )
     return contents
 

@@ -51,8 +51,11 @@ def metrics(request: Request, caller: Reader, services: Served) -> Response:
 
 @router.post("/v1/cleanup")
 def clean_up(request: Cleanup, _: Admin, services: Served) -> Cleaned:
-    """Delete checkpoints that have gone unused, in every project. Baselines and results stay."""
-    return services.checkpoints.clean_up(now() - timedelta(days=request.older_than_days), dry_run=request.dry_run)
+    """Delete checkpoints that have gone unused, and old jobs' points, in every project. Baselines and results stay."""
+    before, dry_run = now() - timedelta(days=request.older_than_days), request.dry_run
+    checkpoints, points = (each.clean_up(before, dry_run=dry_run) for each in (services.checkpoints, services.points))
+    freed = sum(checkpoints) + sum(points) if dry_run else services.files.sweep(services.database)
+    return Cleaned(checkpoints=len(checkpoints), points=len(points), bytes=freed)
 
 
 async def _in_time(probe: Callable[[], bool]) -> bool:

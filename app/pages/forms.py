@@ -16,7 +16,7 @@ from flatness.reports.wording import typed
 from flatness.schema.checks import Limits, Policy, Tolerances
 from flatness.schema.datasets import BUILT_IN
 from flatness.schema.figures import MEASURES
-from flatness.schema.service import Check, Subject
+from flatness.schema.service import Check, JobRequest, Subject
 from flatness.schema.settings import DEFAULT_MEASURES, LandscapeSettings, Options, ResolvedOptions, Settings
 
 LISTED = 200  # uploads, in a choice
@@ -40,8 +40,10 @@ def new_job(viewer: Viewer, _: Writer, services: Served, like: str = "", checkpo
     if like:
         job = services.jobs.get(viewer.project, like)
         values = _asked(job.dataset, job.settings, job.device) | {"checkpoint": job.checkpoint}
+        values |= {"keep_points": "true"} if job.keep_points else {}
     landscape = fields_of(LandscapeSettings, but=(*SHOWN_FIRST, *Options.model_fields))
-    return _form(viewer, services, "new_job", Start(values), landscape_fields=[*landscape])
+    own = fields_of(JobRequest, but=(*Settings.model_fields, *Subject.model_fields))
+    return _form(viewer, services, "new_job", Start(values), landscape_fields=[*landscape], job_fields=[*own])
 
 
 @router.get("/checks/new")

@@ -7,10 +7,11 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Select, delete, select, true, union
+from sqlalchemy import Select, delete, inspect, select, true, union
 from sqlalchemy.orm import Session
 
 from app.storage.database import Database
@@ -81,6 +82,12 @@ class Files:
             path.unlink()
         return True
 
+    def is_whole(self, sha256: str) -> bool:
+        """For a file whose receiver does not check its hash. This does, once for each state of it."""
+        with suppress(FileNotFoundError):
+            return _is_whole(self, sha256, self.path(sha256).stat().st_mtime_ns)
+        return False
+
     @contextmanager
     def held_still(self) -> Iterator[None]:
         """No file is removed meanwhile. A folder that cannot be written to has no server that would."""
@@ -120,6 +127,11 @@ class Files:
         return shutil.disk_usage(self._kept).free
 
 
+@lru_cache(1000)
+def _is_whole(files: Files, sha256: str, changed: int) -> bool:
+    return not files.drop_if_damaged(sha256)
+
+
 def _unused(session: Session) -> set[str]:
     return {*session.scalars(select(FileRow.id))} - needed_files(session)
 
@@ -134,6 +146,7 @@ def needed_files(session: Session, project: str = ALL_PROJECTS) -> set[str]:
         of(CheckpointRow, CheckpointRow.sha256),
         of(DatasetRow, DatasetRow.sha256),
         of(JobRow, JobRow.dataset_sha256, JobRow.status.in_(UNFINISHED)),
+        of(JobRow, JobRow.points_sha256, JobRow.points_sha256.is_not(None)),
         of(CheckRow, CheckRow.dataset_sha256, CheckRow.status.in_(UNFINISHED)),
     )
     plans = session.scalars(of(StudyRow, StudyRow.parts, StudyRow.open | StudyRow.awaits_contenders))
@@ -141,8 +154,11 @@ def needed_files(session: Session, project: str = ALL_PROJECTS) -> set[str]:
 
 
 def uploads(session: Session) -> set[str]:
-    """The files of checkpoints and datasets, in a database of any release."""
-    return {*session.scalars(union(select(CheckpointRow.sha256), select(DatasetRow.sha256)))}
+    """The files of checkpoints, datasets and jobs' points, in a database of any release."""
+    listed: list[Select[Any]] = [select(CheckpointRow.sha256), select(DatasetRow.sha256)]
+    if any(each["name"] == "points_sha256" for each in inspect(session.connection()).get_columns("jobs")):
+        listed.append(select(JobRow.points_sha256).where(JobRow.points_sha256.is_not(None)))
+    return {*session.scalars(union(*listed))}
 
 
 def file_missing(what: str) -> FlatnessError:

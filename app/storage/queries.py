@@ -57,6 +57,10 @@ def not_found(kind: str, identifier: str) -> FlatnessError:
     )
 
 
+def no_result(finding: str) -> FlatnessError:
+    return FlatnessError("no_result", f"{finding}, so it has no such result. Wait until it has succeeded.", 409)
+
+
 def in_use(detail: str) -> FlatnessError:
     return FlatnessError("in_use", detail, 409)
 

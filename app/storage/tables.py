@@ -151,6 +151,16 @@ class JobRow(Owned):
     progress: Mapped[Json | None]
     error: Mapped[Json | None]
     result: Mapped[Json | None]
+    keep_points: Mapped[bool] = mapped_column(server_default=false())
+    # Their file, from when an attempt has sent it. Only a job that has succeeded keeps it beyond that attempt.
+    points_sha256: Mapped[str | None] = mapped_column(index=True)
+    points_bytes: Mapped[int | None] = mapped_column(BigInteger)
+
+    def drop_points(self) -> None:
+        """The next sweep takes their file. An identical request no longer gets a finished job that has lost them."""
+        self.points_sha256 = self.points_bytes = None
+        if self.keep_points and self.status == "succeeded":
+            self.fingerprint = None
 
 
 class DetailRow(Row):

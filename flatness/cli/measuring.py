@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -17,11 +18,13 @@ from flatness.cli.options import (
     WorkServer,
     given,
     with_options_of,
+    writable,
 )
 from flatness.cli.presenting import present
 from flatness.cli.working import working
 from flatness.decisions.several import with_one_epsilon
 from flatness.decisions.studies.members import by_name
+from flatness.locations import replacing
 from flatness.schema.datasets import Decoding
 from flatness.schema.models import Building
 from flatness.schema.results import Measurement
@@ -39,13 +42,29 @@ def measure(
     per_example: Annotated[
         bool, Option("--per-example", help="With --json and no server, add each example's values.")
     ] = False,
+    # The first name gives the variable, as FLATNESS_POINTS is a landscape's.
+    points: Annotated[
+        Path | None,
+        Option(
+            "--points-file",
+            "--points",
+            metavar="FILE",
+            help="Write the adversarial images and the worst ν, as safetensors.",
+        ),
+    ] = None,
     **options: Any,
 ) -> None:
     """Robust loss, and average- and worst-case flatness."""
+    writable(points)
     with working("measure", server, Settings, options, device, plot, [model]) as work:
-        result = work(model, dataset)
+        result = work(model, dataset, points_file=points) if server else work(model, dataset, keep_points=bool(points))
     figures = result.result if isinstance(result, Measurement) and not per_example else None
     present(result, as_json=as_json, plot=plot, in_json=figures)
+    if points and not server:
+        from flatness.inputs.points import save  # it brings NumPy, which most commands do without
+
+        with replacing(points) as draft:
+            save(result, draft)
 
 
 @with_options_of(Building, Decoding, LandscapeSettings)

@@ -53,14 +53,17 @@ def workers(server: Server = None, as_json: AsJson = False) -> None:
 
 
 def cleanup(
-    older_than: Annotated[float, Option(metavar="DAYS", min=0, help="Since a checkpoint was last used.")],
+    older_than: Annotated[
+        float, Option(metavar="DAYS", min=0, help="Since a checkpoint was last used, or points were made.")
+    ],
     dry_run: Annotated[bool, Option("--dry-run", help="Only count.")] = False,
     server: Server = None,
 ) -> None:
-    """Delete unused checkpoints, in every project (admin). Baselines and results stay."""
+    """Delete unused checkpoints and old jobs' points, in every project (admin). Baselines and results stay."""
     with flatness.Client(server) as client:
         cleaned = client.clean_up(older_than, dry_run=dry_run)
-    show(f"{'Would delete' if dry_run else 'Deleted'} {cleaned.checkpoints} checkpoints: {cleaned.bytes / 1e6:.1f} MB.")
+    what = f"{cleaned.checkpoints} checkpoints and the points of {cleaned.points} jobs"
+    show(f"{'Would delete' if dry_run else 'Deleted'} {what}: {cleaned.bytes / 1e6:.1f} MB.")
 
 
 def backup(folder: Path, data_dir: DataDir = None, database: Database = None) -> None:

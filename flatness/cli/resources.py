@@ -20,6 +20,7 @@ from flatness.cli.options import (
     given,
     labels_of,
     with_options_of,
+    writable,
 )
 from flatness.decisions.gate.local import LocalBaselines
 from flatness.schema.datasets import Decoding
@@ -108,6 +109,14 @@ def delete_dataset(name: str, split: str = "test", server: Server = None) -> Non
     """Delete one split."""
     with flatness.Client(server) as client:
         client.datasets.delete(name, split=split)
+
+
+@jobs.command("points")
+def save_points(identifier: Annotated[str, Argument(metavar="ID")], file: Path, server: Server = None) -> None:
+    """Download the adversarial images and the worst ν of a job that kept them, as safetensors."""
+    writable(file)
+    with flatness.Client(server) as client:
+        client.jobs.save_points(identifier, file)
 
 
 @studies.command("add")

@@ -17,6 +17,7 @@ from flatness.client.collections import (
     Studies,
     Tokens,
     Works,
+    require_torch,
     uploaded,
 )
 from flatness.client.connection import Connection
@@ -78,12 +79,22 @@ class Client:
         model: Model,
         data: Data,
         *,
+        keep_points: bool = False,
+        points_file: File | None = None,
         device: str | None = None,
         on_progress: OnProgress | None = None,
         **options: Unpack[MeasureKeywords],
     ) -> Result:
-        request = JobRequest.parse(self._job(Settings, model, data, device, options))
-        result: Result = self._result(self.jobs, self.jobs.submit(request), on_progress)
+        """With `keep_points` it is a `Measurement` with tensors. `points_file` gets their file, and needs no torch."""
+        if keep_points:
+            require_torch()
+        kept = {"keep_points": True} if keep_points or points_file else {}
+        job = self.jobs.submit(JobRequest.parse(self._job(Settings, model, data, device, options) | kept))
+        result: Result = self._result(self.jobs, job, on_progress)
+        if keep_points:
+            return self.jobs.with_points(job.id, points_file)
+        if points_file:
+            self.jobs.save_points(job.id, points_file)
         return result
 
     @showing(LandscapeSettings)

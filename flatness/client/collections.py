@@ -5,6 +5,7 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
@@ -17,6 +18,7 @@ from flatness.decisions.studies.members import Measured, measured_fields
 from flatness.decisions.studies.naming import path_of
 from flatness.errors import FlatnessError
 from flatness.inputs.archives import file_sha256, first_bytes
+from flatness.locations import replacing
 from flatness.schema.datasets import Data, Decoding
 from flatness.schema.models import Building
 from flatness.schema.rankings import Ranking
@@ -58,6 +60,13 @@ def uploaded(upload: Callable[[], str]) -> dict[str, Any]:
         if error.status not in (413, 422):
             raise
         return {"error": error.problem}
+
+
+def require_torch() -> None:
+    if not find_spec("torch"):
+        raise FlatnessError(
+            "missing_extra", "Tensors need torch. Run `pip install torch`, or give `points_file` for their file alone."
+        )
 
 
 class Collection(Generic[Item]):
@@ -166,6 +175,20 @@ class Jobs(Works[Job]):
         """The result with its per-example values."""
         response = self._connection.request("GET", self._at(identifier, "/measurement"))
         return Measurement.model_validate_json(response.content)
+
+    def save_points(self, identifier: str, file: File) -> None:
+        """Download the safetensors file of a job with `keep_points`."""
+        with replacing(Path(file)) as draft:
+            self._connection.download(self._at(identifier, "/points"), draft)
+
+    def with_points(self, identifier: str, file: File | None = None) -> Measurement:
+        """The measurement of a job with `keep_points`, and its tensors, which need torch. `file` keeps the download."""
+        from flatness.inputs import points  # it brings NumPy, which most commands do without
+
+        require_torch()
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_points(identifier, path := Path(file or Path(folder, "points")))
+            return points.load(self.measurement(identifier), path)
 
     def compare(self, identifiers: Sequence[str]) -> Ranking:
         """Rank the models of finished measurements."""

@@ -16,6 +16,7 @@ from flatness.errors import FlatnessError, ProblemDetails, last_line
 from flatness.locations import token_link
 
 Value = TypeVar("Value")
+OnBlock = Callable[[], None]  # it ends a transfer by raising
 
 DEFAULT_SERVER = "http://127.0.0.1:8000"
 FIRST_CONTACT_SECONDS = 5  # a server that has never answered is more likely mistyped than restarting
@@ -40,13 +41,15 @@ class Connection:
         )
         self.close = weakref.finalize(self, self._http.close)
 
-    def request(self, method: str, path: str, *, file: Path | None = None, **options: Any) -> httpx.Response:
+    def request(
+        self, method: str, path: str, *, file: Path | None = None, on_block: OnBlock = lambda: None, **options: Any
+    ) -> httpx.Response:
         """`options` are httpx's. Parameters that are None are left out."""
         headers = options.pop("headers", {}) | ({"Content-Length": str(file.stat().st_size)} if file else {})
         params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
 
         def send() -> httpx.Response:
-            content = _blocks(file) if file else None
+            content = _blocks(file, on_block) if file else None
             sent = headers | self._authorization()
             return self._checked(
                 self._http.request(method, path, content=content, headers=sent, params=params, **options)
@@ -54,7 +57,11 @@ class Connection:
 
         return self._retried(send)
 
-    def download(self, path: str, target: Path, on_block: Callable[[], None], **params: Any) -> None:
+    def upload(self, path: str, file: Path, on_block: OnBlock, **params: Any) -> None:
+        if (response := self.request("PUT", path, file=file, on_block=on_block, params=params)).status_code != 204:
+            raise self._foreign(response)
+
+    def download(self, path: str, target: Path, on_block: OnBlock = lambda: None, **params: Any) -> None:
         def fetch() -> None:
             stream = self._http.stream("GET", path, params=params, headers=self._authorization(), timeout=30)
             with stream as response, target.open("wb") as file:
@@ -164,7 +171,8 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _blocks(path: Path) -> Iterator[bytes]:
+def _blocks(path: Path, on_block: OnBlock) -> Iterator[bytes]:
     with path.open("rb") as file:
         while block := file.read(2**20):
             yield block
+            on_block()

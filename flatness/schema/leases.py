@@ -49,6 +49,7 @@ class Claim(BaseModel):
     checkpoint: Sha256
     dataset: Sha256
     task: Task
+    points_limit: int = Field(0, description="If the job keeps its points: the most bytes that their file may have.")
 
 
 class Renewal(BaseModel):

@@ -92,6 +92,8 @@ class JobRequest(Settings, Subject):
         json_schema_extra={"examples": [{"checkpoint": EXAMPLE_ID, "dataset": "cifar10", "epsilon": "8/255"}]}
     )
 
+    keep_points: bool = Field(False, description="Keep the adversarial images and the worst ν, for a download.")
+
 
 class LandscapeRequest(LandscapeSettings, Subject):
     model_config = ConfigDict(
@@ -127,6 +129,8 @@ class Job(Work):
     started: datetime | None
     finished: datetime | None
     result: Result | Landscape | None
+    keep_points: bool = False
+    points_bytes: int | None = Field(None, description="The size of its points' file, while the server has one.")
     repeated: bool = Field(False, description="In the answer to a request: an identical one had made this job.")
 
 
@@ -339,10 +343,13 @@ class Worker(WorkerInfo):
 
 
 class Cleanup(Request):
-    older_than_days: float = Field(ge=0, le=36500, description="Since a checkpoint was last uploaded or measured.")
+    older_than_days: float = Field(
+        ge=0, le=36500, description="Since a checkpoint was last uploaded or measured, or a job's points were made."
+    )
     dry_run: bool = False
 
 
 class Cleaned(BaseModel):
     checkpoints: int
+    points: int = Field(0, description="How many jobs lose their points.")
     bytes: int

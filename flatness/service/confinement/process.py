@@ -73,8 +73,9 @@ def keep_alone() -> None:
     seccomp.forbid(seccomp.solitude())
 
 
-def limit(memory_bytes: int | None, file_bytes: int) -> None:
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: file_bytes}
+def limit(memory_bytes: int | None = None, file_bytes: int | None = None) -> None:
+    """A later call can only lower what an earlier one has set."""
+    limits = {resource.RLIMIT_CORE: 0} | ({resource.RLIMIT_FSIZE: file_bytes} if file_bytes else {})
     if memory_bytes and sys.platform == "linux":
         limits[resource.RLIMIT_DATA] = memory_bytes
     for kind, wanted in limits.items():
