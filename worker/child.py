@@ -12,7 +12,7 @@ from flatness.engine.devices import fault_of
 from flatness.engine.jobs.landscape import landscape_of_split
 from flatness.engine.jobs.measurement import measure_split
 from flatness.engine.jobs.trial import trial
-from flatness.errors import FlatnessError, forbidden_operation, last_line, named
+from flatness.errors import FlatnessError, ProblemDetails, forbidden_operation, last_line, named
 from flatness.inputs import points
 from flatness.inputs.datasets import stored
 from flatness.revision import engine_revision
@@ -79,9 +79,8 @@ def _outcome(claim: Claim, scratch: Path, device: str, without: tuple[Gain, ...]
                 on_progress=on_progress,
                 without=without,
             )
-            if keeps:
-                _leave_points(measurement, scratch / POINTS)
-            return Outcome(attempt=claim.attempt, measurement=measurement)
+            fault = _leave_points(measurement, scratch / POINTS) if keeps else None
+            return Outcome(attempt=claim.attempt, measurement=None if fault else measurement, error=fault)
         landscape = landscape_of_split(
             CHECKPOINT, split, task.settings, device=device, on_progress=on_progress, without=without
         )
@@ -90,18 +89,17 @@ def _outcome(claim: Claim, scratch: Path, device: str, without: tuple[Gain, ...]
         return Outcome(attempt=claim.attempt, error=_explained(error).problem)
 
 
-def _leave_points(measurement: Measurement, file: Path) -> None:
+def _leave_points(measurement: Measurement, file: Path) -> ProblemDetails | None:
     try:
         points.save(measurement, file)
     except OSError as error:
-        detail = f"The worker cannot write the job's points ({last_line(error)}). Free its disk, or ask for fewer."
-        raise FlatnessError("worker_failed", detail, 500) from None
+        detail = f"The worker cannot write the job's points ({last_line(error)}). Free its disk, or ask for less."
+        return FlatnessError("worker_failed", detail, 500).problem
+    return None
 
 
 def _explained(error: Exception) -> FlatnessError:
     refusals = ("Permission denied", "Operation not permitted", "cannot be opened", "File too large")
-    if getattr(error, "code", None) != "worker_failed" and any(
-        refusal in str(error.__cause__ or error) for refusal in refusals
-    ):
+    if any(refusal in str(error.__cause__ or error) for refusal in refusals):
         return forbidden_operation(last_line(error.__cause__ or error))
     return named(error)

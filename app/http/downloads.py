@@ -10,3 +10,5 @@ A_FILE: dict[int | str, dict[str, Any]] = {200: {"content": {BYTES: {}}}}  # for
 
 class Download(FileResponse):
     """Stored files have no suffix, so their media type is `BYTES`."""
+
+    chunk_size = 2**20  # each is a trip to a thread and back

@@ -67,7 +67,7 @@ class Connection:
             with stream as response, target.open("wb") as file:
                 if self._checked(response).headers.get("Content-Type", "").startswith("text/html"):
                     raise self._foreign(response)
-                for block in response.iter_bytes(2**20):
+                for block in response.iter_bytes():  # gathering them into larger ones takes twice as long
                     file.write(block)
                     on_block()
 

@@ -69,7 +69,7 @@ class Answering(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body * (self.command != "HEAD"))
 
-    do_GET = do_HEAD = do_POST = answer
+    do_GET = do_HEAD = do_POST = do_PUT = answer
 
     def log_message(self, *_):
         pass
@@ -89,9 +89,9 @@ def measurement():
     return flatness.measure(model, labelled_by(model, 4), epsilon=0.001, measures="robust_loss", allow_chance=True)
 
 
-def claim_for(measurement):
+def claim_for(measurement, **more):
     task = MeasureTask(settings=measurement.settings)
-    return Claim(job="j", attempt=1, lease_seconds=0.1, checkpoint=MODEL_HASH, dataset=DATA_HASH, task=task)
+    return Claim(job="j", attempt=1, lease_seconds=0.1, checkpoint=MODEL_HASH, dataset=DATA_HASH, task=task, **more)
 
 
 class Bench:
@@ -112,13 +112,16 @@ class Bench:
         eventually(lambda: check_wanted() or self.is_done(), 5)
         return Outcome(attempt=claim.attempt, measurement=self.measurement)
 
+    def points_of(self, measurement):
+        return self.files / DATASET
+
     def clear(self):
         for file in self.files.iterdir():
             file.unlink()
 
-    def job(self):
+    def job(self, **more):
         """The last outcome that the server got."""
-        self.server.first["claim"].append((200, claim_for(self.measurement).model_dump_json().encode(), {}))
+        self.server.first["claim"].append((200, claim_for(self.measurement, **more).model_dump_json().encode(), {}))
         while self.server.first["claim"]:
             self.loop.drain()
         return Outcome.model_validate_json(self.server.heard["outcome"][-1])
@@ -187,6 +190,15 @@ def test_a_proxys_answers_lose_no_work(bench, status):
     bench.is_done = lambda: len(server.heard["lease"]) > 3
     assert bench.job().measurement
     assert (bench.given, len(server.heard["outcome"])) == ([(MODEL, EXAMPLES)], 3)
+
+
+def test_points_are_sent_until_the_server_has_them_or_never_will(bench):
+    bench.server.first["points"] = [of_a_proxy(200), of_the_server("database_unavailable", 503)]
+    assert bench.job(points_limit=100).measurement
+    assert bench.server.heard["points"] == [EXAMPLES] * 3
+    bench.server.first["points"] = [of_a_proxy(413)]
+    outcome = bench.job(points_limit=100)
+    assert (outcome.error.code, outcome.retry, "points" in outcome.error.detail) == ("proxy_limit", False, True)
 
 
 def test_a_result_that_a_proxy_will_not_take_fails_its_job_once(bench):
