@@ -42,7 +42,7 @@ def measure(
     per_example: Annotated[
         bool, Option("--per-example", help="With --json and no server, add each example's values.")
     ] = False,
-    # The first name gives the variable, as FLATNESS_POINTS is a landscape's.
+    # The first name gives the variable, which must not be that of a landscape's --points.
     points: Annotated[
         Path | None,
         Option(
