@@ -63,7 +63,7 @@ def report(study: StudyResult, folder: Path) -> None:
     )
     flatness.plot(models, folder / "models.png").savefig(folder / "models.pdf")
     flatness.plot(study, folder / "epochs.png")
-    study.to_pandas().to_csv(folder / "checkpoints.csv", index=False)
+    (folder / "checkpoints.csv").write_text(study.to_csv(), "utf-8", newline="")
     (folder / "methods.tex").write_text(study.to_latex(), "utf-8")
 
     tables = {

@@ -4,12 +4,9 @@ from pathlib import Path
 
 import flatness
 from flatness.cli.display import print_json, show
-from flatness.reports.rankings import ranking_csv
 from flatness.reports.showing import Outcome, in_full
-from flatness.reports.studies import study_csv
-from flatness.schema.rankings import Ranking
 from flatness.schema.results import Landscape
-from flatness.schema.studies import StudyResult
+from flatness.schema.shown import Publishable
 
 
 def present(
@@ -27,10 +24,9 @@ def present(
     else:
         for name, each in outcome.items() if isinstance(outcome, dict) else [("", outcome)]:
             show(name, *in_full(each))
-    if isinstance(outcome, StudyResult | Ranking):
+    if isinstance(outcome, Publishable):
         if csv:
-            rows = ranking_csv(outcome) if isinstance(outcome, Ranking) else study_csv(outcome)
-            csv.write_text(rows, "utf-8", newline="")
+            csv.write_text(outcome.to_csv(), "utf-8", newline="")
         if latex:
             latex.write_text(outcome.to_latex(), "utf-8")
     if plot:

@@ -134,7 +134,7 @@ class Client:
         candidate = run_of(source.checkpoint_of(model), name_of(model))
         with concerning("The baseline"):
             runs = [*map(run_of, map(source.checkpoint_of, unnamed), names_among(unnamed))]
-        fields = _fields(asked, device) | {"checkpoint": candidate.checkpoint, "checkpoint_name": candidate.name}
+        fields = request_fields(asked, device) | {"checkpoint": candidate.checkpoint, "checkpoint_name": candidate.name}
         fields |= {"dataset": dataset, "baseline": [*names, *runs], "policy": policy, "labels": labels or {}}
         result: Comparison = self._result(self.checks, self.checks.submit(CheckRequest.parse(fields)), on_progress)
         return result
@@ -176,7 +176,7 @@ class Client:
             subjects = Subjects(members.values(), chosen)
             asked = settings_in(Settings, subjects.options)
             test = self._source(data, subjects, asked)
-            fields |= _fields(asked, device) | {"dataset": test.sent(partial(_parts, asked))}
+            fields |= request_fields(asked, device) | {"dataset": test.sent(partial(_parts, asked))}
             if train_data is not None:
                 train = self._source(train_data, subjects, asked.changed(split="train"))
                 fields["train_dataset"] = train.sent(lambda _: _parts(asked, MOST_EXAMPLES)[:1])
@@ -234,7 +234,7 @@ class Client:
         asked: Any = settings_in(kind, subjects.options)
         source = self._source(data, subjects, asked)
         dataset = source.sent(lambda size: [asked.resolved(size)])
-        return _fields(asked, device) | {
+        return request_fields(asked, device) | {
             "dataset": dataset,
             "checkpoint": source.checkpoint_of(model),
         }
@@ -247,7 +247,7 @@ def _title(models: Sequence[File] | Mapping[str, object]) -> str:
     return (Path(os.path.commonpath(folders)).name if folders else "") or "study"
 
 
-def _fields(settings: Options, device: str | None) -> dict[str, Any]:
+def request_fields(settings: Options, device: str | None) -> dict[str, Any]:
     device = str(device or "any")
     given = {name: value for name, value in settings if name in settings.model_fields_set}
     return dict(given, device={"cpu": "any", "cuda": "gpu"}.get(device.split(":")[0], device))

@@ -35,7 +35,8 @@ def retake_settings(settings: ResolvedSettings, results: Sequence[Result]) -> Re
 
 def _conditions(result: Result | Landscape) -> dict[str, object]:
     return dict(result.settings) | {
-        "allow_chance": None,  # it decides whether there is a result, and not what that is
+        "allow_chance": None,  # these decide whether there is a result, and not what that is
+        "randomised": None,
         "the sample": result.provenance.sample_sha256,
         "the engine's revision": result.provenance.engine,
         "the kind of device": kind_of(result.provenance.device),

@@ -61,8 +61,18 @@ def with_one_epsilon(
     return {**options, "epsilon": min(found, default=asked.epsilon), "auto_epsilon": False}
 
 
+class _Replay:
+    """What an iterator gave. A list would be taken for a dataset, whose items are never batches."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = [*items]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items)
+
+
 def rereadable(data: Data) -> Data:
-    return [*data] if isinstance(data, Iterator) else data
+    return _Replay(data) if isinstance(data, Iterator) else data
 
 
 def _each(

@@ -57,3 +57,7 @@ def brief(outcome: Outcome) -> list[str]:
         rows = (f"  {rank:9} {error:24} {name}" for rank, name, error, *_ in table.rows[:BRIEF_ROWS])
         lines = [f"Robust error on {table.title}:", *rows, "  …" * (len(table.rows) > BRIEF_ROWS)]
     return [*filter(None, lines)]
+
+
+def as_csv(outcome: StudyResult | Ranking) -> str:
+    return rankings.ranking_csv(outcome) if isinstance(outcome, Ranking) else studies.study_csv(outcome)

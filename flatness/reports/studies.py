@@ -62,7 +62,7 @@ def _outcome(outcome: Outcome, figures: Sequence[str], *, counts: bool = False) 
             overfitting = _mean("", outcome.last_minus_best, change=True) if at == "last" else ""
             cells = _cells(means, figures, change=not counts)
             runs = means.robust_error.runs
-            yield (f"{at} of {runs} run{'s' * (runs > 1)}" if counts else at, *cells, overfitting)
+            yield (f"{at}, over {runs} run{'s' * (runs > 1)}" if counts else at, *cells, overfitting)
 
 
 def _cells(means: Means, figures: Sequence[str], *, change: bool = False) -> list[str]:

@@ -30,6 +30,11 @@ class Shown(Figures):
 
 
 class Publishable(Shown):
+    def to_csv(self) -> str:
+        """A row for each checkpoint or model. No cell can be taken for a spreadsheet's formula."""
+        rows: str = _reports("showing").as_csv(self)
+        return rows
+
     def to_latex(self) -> str:
         """Its main table, for the package booktabs."""
         latex: str = _reports("latex").as_latex(self)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flatness.client.client import Client, _fields
+from flatness.client.client import Client, request_fields
 from flatness.client.uploading import Source
 from flatness.decisions.studies.parts import Part
 from flatness.engine.building.exporting import Exporter
@@ -35,7 +35,7 @@ class Remote:
         splits: Mapping[Part, Split],
     ) -> None:
         self._server, self._token, self._device = server, token, device
-        JobRequest.parse(_fields(parts["test"], device) | {"checkpoint": "0" * 64, "dataset": "any"})
+        JobRequest.parse(request_fields(parts["test"], device) | {"checkpoint": "0" * 64, "dataset": "any"})
         channels, height, width = splits["test"].contents.shape
         self._exporter = Exporter((channels, height, width))
         self._unsent: dict[str, Path] = {}  # by epoch's name
@@ -57,7 +57,7 @@ class Remote:
         if file := self._unsent.get(name):
             self._client.checkpoints.upload(file)
             self._unsent.pop(name).unlink()
-        fields = _fields(settings, self._device) | {"checkpoint": checkpoint, "dataset": self._datasets[part]}
+        fields = request_fields(settings, self._device) | {"checkpoint": checkpoint, "dataset": self._datasets[part]}
         job = self._client.jobs.submit(JobRequest.parse(fields))
         if job.waiting:
             logger.warning("flatness: %s waits. %s", name, job.waiting)
@@ -69,7 +69,7 @@ class Remote:
     def publish(self, name: str, entries: Sequence[StudyEntry], settings: ResolvedSettings) -> str | None:
         """The page of a study on the server. Its jobs are those that are done already."""
         fields = {"name": name, "dataset": self._datasets["test"], "train_dataset": self._datasets.get("train")}
-        fields |= _fields(settings, self._device)
+        fields |= request_fields(settings, self._device)
         studies = self._client.studies
         study = studies.submit(StudyRequest.parse({**fields, "checkpoints": entries[:MOST_ENTRIES], "open": True}))
         for entry in entries[MOST_ENTRIES:]:

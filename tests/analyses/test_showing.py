@@ -47,7 +47,7 @@ def test_each_prints_briefly_and_has_its_figures_as_a_frame(outcomes):
 def test_latex_has_methods_over_seeds_and_keeps_names_as_text(outcomes):
     study, ranking, loss = outcomes["study"].to_latex(), outcomes["ranking"].to_latex(), outcomes["result"].robust_loss
     assert f"${loss.value:.3f}_{{{loss.value:.3f}}}^{{{loss.value:.3f}}}$" in study
-    assert ("best of 2 runs" in study, "last of" in study) == (True, False)
+    assert ("best, over 2 runs" in study, "last, over" in study) == (True, False)
     assert r"a\_b \& 50\% \textless{}i\textgreater{}\$x\$" in ranking
     assert (study + ranking).isascii()
 

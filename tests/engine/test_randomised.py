@@ -9,6 +9,7 @@ from torch import nn
 
 import flatness
 from benchmarks.defences import Noisy, Shifted
+from flatness.engine.building.exporting import export
 from tests.engine.models import in_form
 from tests.material import figures, labelled_by, refused, small_cnn
 
@@ -100,3 +101,15 @@ def test_a_random_model_is_ranked_beside_a_plain_one_and_checked_against_it(data
     assert next(each for each in check.findings if each.figure == "clean_error").value == pytest.approx(
         noisy.clean_error.value
     )
+
+
+def test_an_export_for_a_server_stays_random_or_is_refused(data, tmp_path):
+    export(defended(Shifted(1)), (3, 12, 12), tmp_path / "model")
+    with refused("random_output"):
+        flatness.measure(tmp_path / "model", data, **OPTIONS)
+    with refused("unexportable_model"):
+        export(
+            defended(lambda images: images.flip(3) if random.random() < 0.3 else images),
+            (3, 12, 12),
+            tmp_path / "model",
+        )

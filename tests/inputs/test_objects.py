@@ -7,9 +7,10 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
+import flatness
 from flatness.inputs.datasets.sources import open_for
 from flatness.schema.settings import Settings
-from tests.material import refused
+from tests.material import labelled_by, refused, small_cnn
 
 NAMES = [f"thing {n}" for n in range(10)]
 
@@ -106,3 +107,11 @@ def test_what_is_no_fixed_set_of_examples_is_refused(fashion):
         sample_of([{"photo": fashion[0][0], "kind": 1}] * 3)
     with refused("not_a_dataset", "An example is a Tensor"):
         sample_of(torch.rand(4, 1, 8, 8))
+
+
+def test_a_generator_of_batches_serves_several_models_as_it_does_one():
+    images, labels = labelled_by(model := small_cnn(), 8)
+    options = {"measures": "robust_loss", "allow_chance": True}
+    alone = flatness.measure(model, zip(images.split(3), labels.split(3), strict=True), **options)
+    study = flatness.study({"a": model, "b": model}, zip(images.split(3), labels.split(3), strict=True), **options)
+    assert [each.test.robust_loss for each in study.checkpoints] == [alone.robust_loss] * 2

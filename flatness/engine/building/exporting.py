@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from flatness.engine.graph.recording import record
 from flatness.engine.model import torchscript
 from flatness.engine.model.calling import Call, batches_of
 from flatness.engine.model.loading import load
+from flatness.engine.model.randomness import CALLS, random_state, reseed
 from flatness.errors import FlatnessError
 
 CPU = torch.device("cpu")
@@ -120,17 +122,23 @@ def _trace(module: nn.Module, images: Tensor, path: Path) -> None:
 
 
 def _compare(module: nn.Module, written: nn.Module, batches: list[Tensor]) -> None:
-    for images in batches:
-        expected, found = (_scores(each, images) for each in (module, written))
+    """A model that is random must stay so: writing it may fix what it drew that once."""
+    reseed(0, CPU)
+    before = random_state(CPU)
+    _scores(module, batches[0])
+    for images, seed in product(batches, range(CALLS if random_state(CPU) != before else 1)):
+        expected, found = (_scores(each, images, seed) for each in (module, written))
         for own, other in zip(expected, found, strict=True):
             scale = float(own.nan_to_num(0, 0, 0).abs().max())
             if not torch.allclose(own, other, rtol=1e-3, atol=1e-4 * scale, equal_nan=True):
-                raise ValueError("the written model gives other scores")
+                raise ValueError(
+                    "the written model gives other scores" + ", on another draw of its randomness" * bool(seed)
+                )
 
 
 @torch.no_grad()
-def _scores(module: nn.Module, images: Tensor) -> list[Tensor]:
-    torch.default_generator.manual_seed(0)  # so that a random model is refused by the probe that says so
+def _scores(module: nn.Module, images: Tensor, seed: int = 0) -> list[Tensor]:
+    reseed(seed, CPU)
     return list(Call(module).tables(images).values())
 
 

@@ -1,7 +1,6 @@
 """Running other people's code: a user's architecture, and the libraries that are optional extras."""
 
 import importlib
-import random
 import sys
 import warnings
 from collections.abc import Iterator
@@ -9,9 +8,9 @@ from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 
+from flatness.engine.model.randomness import borrowed_generators, reseed
 from flatness.errors import FlatnessError, is_out_of_memory, last_line
 
 
@@ -21,17 +20,15 @@ def contained() -> Iterator[None]:
 
     Standard output belongs to `--json`.
     """
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with torch.random.fork_rng(gpus), warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-        try:
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    with (
+        torch.random.fork_rng(gpus),
+        borrowed_generators(),
+        warnings.catch_warnings(action="ignore"),
+        redirect_stdout(sys.stderr),
+    ):
+        reseed(0, torch.device("cpu"))
+        yield
 
 
 def optional(library: str, extra: str) -> Any:

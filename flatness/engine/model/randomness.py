@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+CALLS = 24  # that show what a model does with its random numbers, as a single draw may often change nothing
+
 
 def reseed(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from flatness.engine.model.classifier import Classifier
-from flatness.engine.model.randomness import random_state, reseed
+from flatness.engine.model.randomness import CALLS, random_state, reseed
 from flatness.errors import FlatnessError
-
-CALLS = 24  # of a model that draws random numbers, as a draw may often change nothing
 
 
 def check_behaviour(classifier: Classifier, images: Tensor, *, may_be_random: bool) -> bool:
