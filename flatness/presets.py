@@ -1,7 +1,7 @@
 """The presets: two efforts for the one search, and the published protocol. Step sizes are in units of ε."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -48,6 +48,9 @@ class Effort:
     rivals: int = 0  # classes that each example gets a long run against, whether or not that pays
     sweeps: int = 1  # of the average case
     ascents: int = 1  # of the worst case, each from another class
+
+    def finer(self, times: float) -> Self:
+        return replace(self, tolerance=self.tolerance / times, notable=self.notable / times)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ class Loss(ABC):
     """A rising function of a margin. Searches compare margins, which still differ where the loss rounds to zero."""
 
     fewest_classes: ClassVar[int] = 2
+    dullness: ClassVar[float] = 1  # how many times less than the cross-entropy it rises, as a share, under one attack
 
     def read(self, logits: Tensor) -> Tensor:
         """The logits as this loss sees them, in the same order. Margins, and all of the search, go by these."""

@@ -35,6 +35,7 @@ class Waves:
     def __init__(self, points: Points, effort: Effort, purpose: object) -> None:
         self.points, self._objective, self._purpose = points, points.objective, purpose
         self._is_random, self._is_sparse = points.objective.runner.is_random, points.objective.threat.is_sparse
+        effort = effort.finer(points.objective.loss.dullness)
         self._effort, self._waves = effort, 0
         self._tolerance = effort.tolerance * (STEPPING if self._is_random else 1) / (PATIENCE if self._is_sparse else 1)
         self._tries = torch.zeros_like(points.margins)

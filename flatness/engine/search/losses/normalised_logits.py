@@ -7,6 +7,7 @@ class NormalisedLogits(cross_entropy.CrossEntropy):
     """Cross-entropy of the logits over their spread (Andriushchenko et al., 2023), which their scale cannot change."""
 
     fewest_classes = 3  # two logits always become −1 and 1
+    dullness = 5
 
     def read(self, logits: Tensor) -> Tensor:
         centred = logits - logits.mean(1, keepdim=True)
