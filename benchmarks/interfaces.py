@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
+from torch import nn
 
 import flatness
-from benchmarks.cases import TEST_DATA, heading, row, timed
-from benchmarks.cluster import Cluster
-from examples.network import export
+from benchmarks.cases import TEST_DATA, heading, row, save_scripted, timed
+from benchmarks.cluster import TOKEN, Cluster
+from benchmarks.defences import Noisy
+from examples.network import export, trained
 
 
 def command(cluster: Cluster, *arguments: object) -> None:
@@ -28,28 +31,67 @@ def command(cluster: Cluster, *arguments: object) -> None:
 
 def features(cluster: Cluster) -> None:
     best, last = (export(epoch, cluster.folder) for epoch in (30, 100))
+    noisy = save_scripted(nn.Sequential(Noisy(0.05), trained(100)), cluster.folder / "noisy.pt")
+    alone = {"measures": "robust_loss"}
     jobs: dict[str, tuple[str, Any, dict[str, Any], tuple[int, int]]] = {
         "measure": ("measure", last, {}, (32, 1000)),
-        "thorough": ("measure", last, {"preset": "thorough", "measures": "robust_loss"}, (8, 128)),
+        "thorough": ("measure", last, {"preset": "thorough", **alone}, (8, 128)),
+        "paper": ("measure", last, {"preset": "paper"}, (8, 64)),
+        "L2": ("measure", last, {"norm": "l2", "epsilon": 1}, (32, 256)),
+        "L1": ("measure", last, {"norm": "l1", "epsilon": 4}, (32, 256)),
+        "by element": ("measure", last, {"scaling": "element"}, (32, 256)),
+        "normalised logits": ("measure", last, {"loss": "normalised_logits"}, (32, 256)),
+        "randomised": ("measure", noisy, {"randomised": True}, (32, 256)),
+        "points": ("measure", last, {"keep_points": True}, (32, 256)),
         "hessian": ("measure", last, {"measures": "hessian"}, (32, 256)),
+        "clean flatness": ("measure", last, {"measures": "clean_flatness"}, (32, 256)),
+        "layer flatness": ("measure", last, {"measures": "layer_flatness"}, (8, 64)),
+        "curve and sweep": ("measure", last, {"epsilons": "0.05,0.2", "average_radii": "0.25,1", **alone}, (32, 256)),
         "check": ("check", last, {"baseline": best}, (32, 512)),
         "landscape": ("landscape", last, {"directions": 1}, (16, 128)),
-        "study": ("study", [best, last], {}, (32, 512)),
+        "study": ("study", [best, last], {}, (32, 256)),
+        "compare": ("compare", [best, last], alone, (32, 512)),
     }
     cluster.client.measure(last, TEST_DATA, examples=2)
     flatness.measure(last, TEST_DATA, examples=2)
     heading("Feature", "Examples", "Library, s", "Command line, s", "HTTP, s")
-    for seed, (name, (job, model, extra, sizes)) in enumerate(jobs.items(), 3):  # a server reuses identical jobs
+    for seed, (name, (job, model, extra, sizes)) in enumerate(jobs.items()):  # a server reuses identical jobs
+        columns = []
         for examples in sizes:
-            options = {"epsilon": 0.1, "examples": examples, **extra}
-            flags = [f"--{option}={value}" for option, value in options.items()]
-            models = model if isinstance(model, list) else [model]
+            options = {"epsilon": 0.1, "examples": examples, "seed": seed, **extra}
+            models, flags = model if isinstance(model, list) else [model], flags_of(options, cluster.folder)
             seconds = (
-                timed(getattr(flatness, job), model, TEST_DATA, seed=1, **options)[1],
-                timed(command, cluster, job, *models, f"--dataset={TEST_DATA}", "--seed=2", *flags)[1],
-                timed(getattr(cluster.client, job), model, TEST_DATA, seed=seed, **options)[1],
+                timed(getattr(flatness, job), model, TEST_DATA, **options)[1],
+                timed(command, cluster, job, *models, f"--dataset={TEST_DATA}", *flags)[1],
+                timed(getattr(cluster.client, job), model, TEST_DATA, **options)[1],
             )
-            row([name, examples, *(f"{each:.1f}" for each in seconds)])
+            columns.append([examples, *(f"{each:.1f}" for each in seconds)])
+        row([name, *(f"{small} / {large}" for small, large in zip(*columns, strict=True))])
+
+
+def flags_of(options: dict[str, Any], folder: Path) -> list[str]:
+    switches = {"keep_points": f"--points={folder / 'points.safetensors'}", "randomised": "--randomised"}
+    return [switches.get(name, f"--{name.replace('_', '-')}={value}") for name, value in options.items()]
+
+
+def steps(cluster: Cluster) -> Iterator[tuple[str, float]]:
+    for file in dataset_files(cluster.folder, 10_000):
+        yield (
+            f"Upload and decode 10,000 images, {file.suffix}",
+            timed(cluster.client.datasets.upload, file.name, file)[1],
+        )
+    yield (
+        "`flatness jobs list`",
+        min(timed(command, cluster, "jobs", "list", "--server", cluster.url)[1] for _ in range(3)),
+    )
+    for place, server in (("here", None), ("on a server", cluster.url)):
+        tracker = flatness.Tracker(TEST_DATA, every=1, server=server, token=TOKEN, epsilon=0.1, examples=256)
+        for epoch, which in ((30, "first"), (100, "next")):
+            yield f"A tracker's {which} step on 256 examples, {place}", timed(tracker.step, trained(epoch), epoch)[1]
+        study = tracker.finish()
+    assert study
+    yield "A study's plot, as PDF", timed(flatness.plot, study, cluster.folder / "study.pdf")[1]
+    yield "Its LaTeX, CSV and DataFrame", timed(lambda: (study.to_latex(), study.to_csv(), study.to_pandas()))[1]
 
 
 def dataset_files(folder: Path, count: int) -> list[Path]:
@@ -71,15 +113,8 @@ def main() -> None:
         features(cluster)
         print()
         heading("Step", "Seconds")
-        for file in dataset_files(cluster.folder, 10_000):
-            row(
-                [
-                    f"Upload and decode 10,000 images, {file.suffix}",
-                    f"{timed(cluster.client.datasets.upload, file.name, file)[1]:.1f}",
-                ]
-            )
-        listing = min(timed(command, cluster, "jobs", "list", "--server", cluster.url)[1] for _ in range(3))
-        row(["`flatness jobs list`, from start to exit", f"{listing:.2f}"])
+        for name, seconds in steps(cluster):
+            row([name, f"{seconds:.2f}"])
 
 
 if __name__ == "__main__":

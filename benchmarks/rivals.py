@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import flatness
+from benchmarks import defences
 from benchmarks.cases import Case, cases_of, heading, parser_with_cases, row, timed
 from benchmarks.protocol import BATCH, STEPS, Protocol, load
 from flatness.engine.jobs.experiment import Experiment, run_experiment
@@ -50,18 +51,24 @@ def attacks(cases: list[Case]) -> None:
 
 
 def autoattack(cases: list[Case]) -> None:
+    """A case may have a `norm`, and a `defence` such as {"Noisy": 0.1}, which gets the `rand` suite."""
     from pyautoattack import AutoAttack
 
-    heading("Case", "AutoAttack", "fast", "thorough", "Verified bound", "AutoAttack, s", "fast ×", "thorough ×")
+    heading("Case", "AutoAttack", "Its own count", "fast", "thorough", "Verified bound", "AutoAttack, s", "fast ×")
     for case in cases:
-        model, images, labels = loaded(case)
-        suite = AutoAttack(model, eps=case.epsilon, norm="Linf", version="standard", seed=0)
-        (_, predictions), theirs = timed(suite.run_standard_evaluation, images, labels)
-        options = {"measures": "robust_loss", "precision": "float32", **case.options}
-        runs = [timed(flatness.measure, case.checkpoint, case.data, preset=p, **options) for p in ("fast", "thorough")]
-        errors = [float((predictions != labels).float().mean()), *(result.robust_error.value for result, _ in runs)]
-        shares = (f"{error:.1%}" if error else "–" for error in (*errors, case.known.get("verified_error")))
-        row([case.name, *shares, f"{theirs:.0f}", *(f"{theirs / seconds:.0f}" for _, seconds in runs)])
+        (model, images, labels), norm = loaded(case), case.known.get("norm", "linf")
+        guards = [getattr(defences, kind)(size) for kind, size in case.known.get("defence", {}).items()]
+        model = torch.nn.Sequential(*guards, model)
+        suite = AutoAttack(model, eps=case.epsilon, norm=norm.title(), version="rand" if guards else "standard", seed=0)
+        (points, predictions), theirs = timed(suite.run_standard_evaluation, images, labels)
+        with torch.no_grad():
+            rescored = torch.stack([model(points).argmax(1) != labels for _ in range(256 if guards else 1)])
+        options = {"measures": "robust_loss", "precision": "float32", "norm": norm, "randomised": bool(guards)}
+        measure = partial(flatness.measure, model, case.data, **options, **case.options)
+        (fast, ours), thorough = timed(measure), measure(preset="thorough")
+        errors = [float(each.float().mean()) for each in (rescored, predictions != labels)]
+        errors += [fast.robust_error.value, thorough.robust_error.value, case.known.get("verified_error", 0)]
+        row([case.name, *(f"{e:.1%}" if e else "–" for e in errors), f"{theirs:.0f}", f"{theirs / ours:.0f}"])
 
 
 def largest_eigenvalue(case: Case, residual: float) -> float:
