@@ -33,7 +33,7 @@ def run_of(steps: int) -> Run:
 
 
 def following(steps_to_the_end: int) -> Run:
-    """The run at each point of a landscape. The further its neighbour is, the longer it must be."""
+    """The run at each point of a landscape. The further its neighbour is, the longer. Two steps fall short."""
     steps = min(max(round(75 / steps_to_the_end), 3), 10)
     return Run(tuple(np.linspace(1, 0.2, steps).tolist()), scored_starts=1)
 
