@@ -55,17 +55,18 @@ class FlatnessCallback(Callback):
         self._resumed = None  # `trainer.test` loads a checkpoint too, and resumes nothing
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        require_callable(self._measured(pl_module))
+        require_callable(self._measured(trainer, pl_module))
         if not self._has_own_loggers:
             self.tracker.log = trainer.loggers
         if self._resumed:
             self.tracker.load_state_dict(self._resumed)
+            self._resumed = None
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         epoch, step = trainer.current_epoch, trainer.global_step
         # Now and not at the end, so that the last checkpoint has it.
         is_last = epoch + 1 == trainer.max_epochs or step == trainer.max_steps
-        self.tracker.step(self._measured(pl_module), epoch, global_step=step, force=is_last)
+        self.tracker.step(self._measured(trainer, pl_module), epoch, global_step=step, force=is_last)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         try:
@@ -74,7 +75,17 @@ class FlatnessCallback(Callback):
             logger.warning("flatness: %s", error)
             self._outcome = error
 
-    def _measured(self, module: "nn.Module") -> "nn.Module":
+    def on_fit_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._resumed:  # from a checkpoint that left no epoch to train, so neither hook was called
+            self.on_train_start(trainer, pl_module)
+            self.on_train_end(trainer, pl_module)
+
+    def _measured(self, trainer: Any, module: "nn.Module") -> "nn.Module":
+        # `WeightAveraging` has the trainer validate and save its average, in place of the module's own weights.
+        for callback in trainer.callbacks:
+            average: Any = getattr(callback, "_average_model", None)
+            if hasattr(average, "n_averaged"):  # torch's AveragedModel
+                module = average.module
         parts: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
         if self._model not in parts:
             advice = nearest(self._model, filter(None, parts))

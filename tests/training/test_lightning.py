@@ -5,7 +5,7 @@ import copy
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger
 from torch import nn
 
@@ -21,10 +21,11 @@ QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summa
 class WithoutForward(lightning.LightningModule):
     def __init__(self, scale=1.0):
         super().__init__()
-        self.network = classifier(scale)
+        self.network, self.outputs = classifier(scale), []
 
     def training_step(self, batch):
-        return nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+        self.outputs.append({"loss": nn.functional.cross_entropy(self.network(batch[0]), batch[1])})  # with a history
+        return self.outputs[-1]["loss"]
 
     def test_step(self, batch):
         pass
@@ -68,6 +69,7 @@ def test_a_run_logs_to_tensorboard_and_mlflow_and_resumes_with_its_results(tmp_p
     assert module.trainer is trainer
     trainer.test(module, loader(), ckpt_path="saved/epoch=1.ckpt", verbose=False)
     assert losses(callback.tracker.finish()) == found
+    assert losses(fit(2, ckpt_path="saved/epoch=1.ckpt")[2].study) == first  # nothing is left to train
 
 
 def test_the_manuals_callback_runs(capsys):
@@ -91,6 +93,13 @@ def test_a_module_without_forward_is_refused_at_once_or_measured_by_a_submodule(
     diverged = fit(Module(float("nan")))
     with refused("non_finite_weights"):
         _ = diverged.study
+
+
+def test_under_weight_averaging_the_model_that_is_saved_is_measured():
+    callbacks = [callback := FlatnessCallback(examples(), **TINY), WeightAveraging()]
+    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False, callbacks=callbacks, **QUIET)
+    trainer.fit(module := Module(), loader())
+    assert losses(callback.study) == {0: flatness.measure(module, examples(), **TINY).robust_loss.value}
 
 
 def test_a_compiled_forward_or_submodule_is_measured_as_the_plain_model_is():

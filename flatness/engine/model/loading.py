@@ -4,13 +4,15 @@ import copy
 import hashlib
 import os
 import warnings
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
 
 from flatness.engine.model import exports, torchscript
 from flatness.engine.model.reading import read
@@ -138,14 +140,22 @@ def _uncompiled(module: nn.Module) -> nn.Module:
     return module
 
 
+class _Detaching(TorchFunctionMode):
+    """A module in training may hold results of its passes anywhere, and `deepcopy` refuses tensors with a history."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
 def _copied(model: nn.Module, device: torch.device) -> nn.Module:
     model = _unwrapped(model)
-    # A module in training may hold results of its last pass, and `deepcopy` refuses tensors with a history.
-    held = [value for part in model.modules() for value in vars(part).values() if isinstance(value, Tensor)]
     with torch.no_grad():
         try:
-            detached = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
-            return _uncompiled(copy.deepcopy(model, detached | torchscript.copies(model, device)))
+            scripts = torchscript.copies(model, device)
+            with _Detaching():
+                return _uncompiled(copy.deepcopy(model, scripts))
         except (TypeError, RuntimeError) as error:
             raise FlatnessError(
                 "unloadable_checkpoint",
