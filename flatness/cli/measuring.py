@@ -64,7 +64,10 @@ def measure(
         from flatness.inputs.points import save  # it brings NumPy, which most commands do without
 
         with replacing(points) as draft:
+            draft.touch()
+            usual = draft.stat().st_mode  # safetensors puts a private file in its place
             save(result, draft)
+            draft.chmod(usual)
 
 
 @with_options_of(Building, Decoding, LandscapeSettings)

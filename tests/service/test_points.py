@@ -89,7 +89,7 @@ def test_the_command_writes_one_file_here_and_from_a_server_where_it_needs_no_to
     job, _ = client.jobs.list()
     CliRunner().invoke(cli, ["jobs", "points", job.id, str(again), "--server", service.url], env=variables)
     assert again.read_bytes() == there.read_bytes()
-    assert job.points_bytes == here.stat().st_size
+    assert (job.points_bytes, there.stat().st_mode) == (here.stat().st_size, here.stat().st_mode)
     with refused("not_found"):
         member(service).jobs.save_points(job.id, again)
     assert f'/v1/jobs/{job.id}/points"' in service.http.get(f"/jobs/{job.id}", headers=client.headers).text
