@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from torch import nn
 
 
+class Snapshot:
+    """A file that goes with the last reference to it, as two threads may be uploading the same weights."""
+
+    def __init__(self, name: str) -> None:
+        self.file = Path(tempfile.mkdtemp(prefix="flatness-"), name)
+        weakref.finalize(self, shutil.rmtree, self.file.parent, ignore_errors=True)
+
+
 class Remote:
     def __init__(
         self,
@@ -38,7 +46,7 @@ class Remote:
         JobRequest.parse(request_fields(parts["test"], device) | {"checkpoint": "0" * 64, "dataset": "any"})
         channels, height, width = splits["test"].contents.shape
         self._exporter = Exporter((channels, height, width))
-        self._unsent: dict[str, Path] = {}  # by epoch's name
+        self._unsent: dict[str, Snapshot] = {}  # by id
         self._datasets = {part: self._sent(splits[part], parts, part) for part in parts}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -47,16 +55,15 @@ class Remote:
 
     def snapshot(self, model: "nn.Module", name: str) -> str:
         """The id that it will have on the server. It waits on disk, so a slow server costs no memory."""
-        self._exporter.export(model, file := Path(tempfile.mkdtemp(dir=self._folder), f"{name}.pt2"))
-        self._unsent[name] = file
-        return file_sha256(file)
+        snapshot = Snapshot(f"{name}.pt2")
+        self._exporter.export(model, snapshot.file)
+        self._unsent.setdefault(checkpoint := file_sha256(snapshot.file), snapshot)
+        return checkpoint
 
     def measure(
         self, name: str, checkpoint: str, part: Part, settings: ResolvedSettings, on_progress: OnProgress | None
     ) -> Measurement:
-        if file := self._unsent.get(name):
-            self._client.checkpoints.upload(file)
-            self._unsent.pop(name).unlink()
+        self._upload(checkpoint)
         fields = request_fields(settings, self._device) | {"checkpoint": checkpoint, "dataset": self._datasets[part]}
         job = self._client.jobs.submit(JobRequest.parse(fields))
         if job.waiting:
@@ -76,6 +83,11 @@ class Remote:
             studies.enter(study.id, entry)
         return studies.close(study.id).url
 
+    def _upload(self, checkpoint: str) -> None:
+        if snapshot := self._unsent.get(checkpoint):
+            self._client.checkpoints.upload(snapshot.file)
+            self._unsent.pop(checkpoint, None)
+
     def _sent(self, split: Split, parts: Mapping[Part, ResolvedSettings], part: Part) -> str:
         data: Any = split
         source = Source(self._client.datasets, self._client.checkpoints, data, Subjects([], {}), parts[part])
@@ -84,8 +96,3 @@ class Remote:
     @cached_property
     def _client(self) -> Client:
         return Client(self._server, self._token)
-
-    @cached_property
-    def _folder(self) -> str:
-        weakref.finalize(self, shutil.rmtree, folder := tempfile.mkdtemp(prefix="flatness-"), ignore_errors=True)
-        return folder

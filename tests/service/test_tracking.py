@@ -1,14 +1,18 @@
 """The tracker with a server."""
 
 import socket
+import tempfile
 import threading
 from contextlib import suppress
 
 import pytest
+import torch
 from torch import nn
 
 import flatness
 from benchmarks.cluster import TOKEN
+from flatness.client.collections import Checkpoints
+from flatness.engine.building import exporting
 from tests.material import refused
 from tests.training.runs import TINY, classifier, examples, losses
 
@@ -80,3 +84,43 @@ def test_a_server_gives_the_same_figures_later_and_an_outage_loses_none(service,
     assert losses(resumed.finish()) == losses(study)
     with refused("unauthorized"):
         flatness.Tracker(examples(), server=service.url, token="wrong")
+
+
+def test_an_epoch_stepped_again_during_its_upload_is_measured_and_leaves_no_file(service, monkeypatch, tmp_path):
+    def upload(checkpoints, file):
+        together.wait(30)
+        return original(checkpoints, file)
+
+    original, together = Checkpoints.upload, threading.Barrier(2)
+    tracker = flatness.Tracker(examples(8), server=service.url, token=TOKEN, **TINY)
+    monkeypatch.setattr(Checkpoints, "upload", upload)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for scale in (1, 2):
+        tracker.step(classifier(scale), 0)
+    expected = flatness.measure(classifier(2), examples(8), **TINY).robust_loss.value
+    assert losses(tracker.finish()) == pytest.approx({0: expected}, rel=1e-4)
+    assert not [*tmp_path.glob("flatness-*")]
+
+
+class Clipped(nn.Module):
+    """Its limits are outside the range of any image, so comparing scores does not show them."""
+
+    def __init__(self):
+        super().__init__()
+        self.network, self.most = classifier(), 2.0
+        self.register_buffer("least", torch.tensor(-1.0), persistent=False)
+
+    def forward(self, images):
+        return self.network(images.clamp(max=self.most).maximum(self.least))
+
+
+def test_an_export_is_used_again_only_while_nothing_but_weights_change(monkeypatch, tmp_path):
+    export, made = exporting.export, []
+    monkeypatch.setattr(exporting, "export", lambda *given: made.append(export(*given)))
+    exporter, model, counts = exporting.Exporter((1, 2, 2)), Clipped(), []
+    for change in (list, model.network[2].weight.data.neg_, model.least.zero_, lambda: setattr(model, "most", 1.0)):
+        change()
+        model._calls = len(counts)
+        exporter.export(model, tmp_path / "model.pt2")
+        counts.append(len(made))
+    assert counts == [1, 1, 2, 3]

@@ -76,7 +76,7 @@ class Exporter:
             self._template = None
             export(module, self._shape, path)
             with suppress(LookupError):
-                template = Template(path)
+                template = Template(path, load(module, CPU).module)
                 self._template, self._size = template, _batch_sizes(template.module, self._shape)[0]
 
 
