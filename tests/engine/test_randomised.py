@@ -39,21 +39,26 @@ def data():
     return labelled_by(small_cnn(), 8)
 
 
-@pytest.mark.parametrize(
-    "defence",
-    [
-        Shifted(1),
-        lambda images: images.flip(3) if torch.rand(()) < 0.3 else images,
-        lambda images: images.flip(3) if random.random() < 0.3 else images,
-        lambda images: images * np.random.uniform(0.5, 1),
-    ],
+DEFENCES = (
+    Shifted(1),
+    Applying(lambda images: nn.functional.dropout(images, training=True)),
+    Applying(lambda images: images.flip(3) if random.random() < 0.3 else images),
+    Applying(lambda images: images * np.random.uniform(0.5, 1)),
 )
-def test_a_random_model_is_refused_unless_that_is_meant_and_then_a_seed_fixes_its_figures(defence, data):
-    model = defended(defence)
+
+
+@pytest.mark.parametrize("defence", DEFENCES)
+def test_a_random_model_is_refused_unless_that_is_meant(defence, data):
     with refused("random_output", "`randomised`"):
-        flatness.measure(model, data, **OPTIONS)
+        flatness.measure(defended(defence), data, **OPTIONS)
+
+
+def test_a_seed_fixes_the_draws_of_every_global_generator_and_leaves_them_as_they_were(data):
+    model = defended(nn.Sequential(*DEFENCES))
+    first = flatness.measure(model, data, randomised=True, **OPTIONS)
+    torch.rand(1), random.random(), np.random.rand()
     before = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
-    first, again, other = (flatness.measure(model, data, randomised=True, seed=n, **OPTIONS) for n in (1, 1, 2))
+    again, other = (flatness.measure(model, data, randomised=True, seed=n, **OPTIONS) for n in (0, 1))
     assert (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()) == before
     assert figures(first) == figures(again)
     assert first.robust_loss.value != other.robust_loss.value
@@ -86,7 +91,7 @@ def test_luck_is_no_break_and_no_sharpness(data):
     assert (result.average_flatness.value, result.worst_flatness.value) == pytest.approx((0, 0), abs=1e-3)
     options = {name: OPTIONS[name] for name in ("allow_chance", "normalize", "epsilon")}
     line = flatness.landscape(model, data, randomised=True, points=3, directions=1, **options)
-    assert line.losses == pytest.approx(line.clean_losses, abs=1e-3)
+    assert [*line.losses, *line.clean_losses] == pytest.approx([result.clean_loss.value] * 6, abs=1e-3)
 
 
 def test_a_random_model_is_ranked_beside_a_plain_one_and_checked_against_it(data):
@@ -101,6 +106,29 @@ def test_a_random_model_is_ranked_beside_a_plain_one_and_checked_against_it(data
     assert next(each for each in check.findings if each.figure == "clean_error").value == pytest.approx(
         noisy.clean_error.value
     )
+
+
+class Ensemble(nn.Module):
+    """One member answers for the whole batch."""
+
+    def __init__(self, *members):
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def forward(self, images):
+        return self.members[int(torch.randint(len(self.members), ()))](images)
+
+
+def test_a_draw_that_a_batch_shares_brings_no_luck_and_every_member_is_perturbed():
+    torch.manual_seed(0)
+    right, wrong = (nn.Sequential(nn.Flatten(), nn.BatchNorm1d(4), nn.Linear(4, 2)).eval() for _ in range(2))
+    right[2].bias.data, wrong[2].bias.data = torch.tensor([5.0, 0]), torch.tensor([0, 5.0])
+    data = torch.rand(48, 1, 2, 2), torch.zeros(48, dtype=torch.long)
+    result = flatness.measure(Ensemble(right, wrong), data, randomised=True, **OPTIONS)
+    # Each example errs on half of the draws. With 32 draws for all of them, that would be off by 0.09.
+    assert len({*result.per_example.robust_error}) > 5
+    assert result.robust_error.value == pytest.approx(0.5, abs=0.035)
+    assert result.evidence.perturbed_layers == [f"members.{n}.2.{name}" for n in (0, 1) for name in ("weight", "bias")]
 
 
 def test_an_export_for_a_server_stays_random_or_is_refused(data, tmp_path):

@@ -21,7 +21,7 @@ from flatness.engine.graph.recording import record
 from flatness.engine.model import torchscript
 from flatness.engine.model.calling import Call, batches_of
 from flatness.engine.model.loading import load
-from flatness.engine.model.randomness import CALLS, random_state, reseed
+from flatness.engine.model.randomness import calls_to_see, reseed
 from flatness.errors import FlatnessError
 
 CPU = torch.device("cpu")
@@ -123,10 +123,8 @@ def _trace(module: nn.Module, images: Tensor, path: Path) -> None:
 
 def _compare(module: nn.Module, written: nn.Module, batches: list[Tensor]) -> None:
     """A model that is random must stay so: writing it may fix what it drew that once."""
-    reseed(0, CPU)
-    before = random_state(CPU)
-    _scores(module, batches[0])
-    for images, seed in product(batches, range(CALLS if random_state(CPU) != before else 1)):
+    calls = [_scores(module, batches[0]) for _ in calls_to_see(CPU)]
+    for images, seed in product(batches, range(len(calls))):
         expected, found = (_scores(each, images, seed) for each in (module, written))
         for own, other in zip(expected, found, strict=True):
             scale = float(own.nan_to_num(0, 0, 0).abs().max())
@@ -137,8 +135,9 @@ def _compare(module: nn.Module, written: nn.Module, batches: list[Tensor]) -> No
 
 
 @torch.no_grad()
-def _scores(module: nn.Module, images: Tensor, seed: int = 0) -> list[Tensor]:
-    reseed(seed, CPU)
+def _scores(module: nn.Module, images: Tensor, seed: int | None = None) -> list[Tensor]:
+    if seed is not None:
+        reseed(seed, CPU)
     return list(Call(module).tables(images).values())
 
 

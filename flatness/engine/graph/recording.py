@@ -198,7 +198,14 @@ class _Recorder(Interceptor):
             spread.meta["like"] = source.meta["like"].expand(target.shape)
             return self.graph.call_function(aten._to_copy.default, (spread,), {"dtype": target.dtype})
         if twin := _twin(op):
-            node = self.graph.call_function(twin, args, {name: kwargs[name] for name in kwargs if name != "out"})
+            # `bernoulli_` has a default that its twin lacks.
+            pairs = [
+                *zip((each for each in op._schema.arguments if not each.is_out), twin._schema.arguments, strict=True)
+            ]
+            named = {own.name: own.default_value for own, its in pairs[len(args) :] if not its.has_default_value()}
+            node = self.graph.call_function(
+                twin, args, named | {name: kwargs[name] for name in kwargs if name != "out"}
+            )
             if not _may_change_type(op, target, args, kwargs):
                 return node
             node.meta["like"] = like(target)

@@ -19,7 +19,7 @@ from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.model.calling import find_call
 from flatness.engine.model.classifier import Classifier
 from flatness.engine.model.loading import Model, load, size_of
-from flatness.engine.model.randomness import borrowed_generators
+from flatness.engine.model.randomness import borrowed_generators, reseed
 from flatness.engine.probes.accuracy import check_accuracy
 from flatness.engine.probes.behaviour import check_behaviour, require_movable_weights
 from flatness.engine.probes.labels import check_labels, labelled_for
@@ -139,6 +139,8 @@ def run_experiment(
         _named_failures(model, options.examples * math.prod(split.contents.shape)),
     ):
         loaded = load(model, device)
+        if options.randomised:
+            reseed(options.seed, device)
         first = as_images(as_pixels(split.images[np.arange(min(len(split), 4))], device))
         call = find_call(loaded.module, first, split.class_count, options)
         classifier = Classifier(loaded, call, first[:2], options.fixed_layers)
@@ -164,7 +166,7 @@ def run_experiment(
                     check_accuracy(runner, split, options)
                     ball = ball_of(options.scaling, runner.weights, runner.layers, 0)
                     noise = Noise(runner.weights, runner.layers, options.seed, by_element=ball.is_by_element)
-                    objective = Objective(runner, pixels, labels, threat, options.seed, noise, runner.is_random)
+                    objective = Objective(runner, pixels, labels, threat, options.seed, noise)
                     return work(
                         Experiment(
                             objective, split, sample, meter, loaded.sha256, started, fallbacks, options.allow_chance

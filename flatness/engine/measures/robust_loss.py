@@ -1,8 +1,12 @@
 """Robust loss, on which every other measure rests."""
 
+from dataclasses import replace
+
 from flatness.engine.probes.behaviour import require_finite
 from flatness.engine.search.blurring import with_best_blur
+from flatness.engine.search.judging import most_sharing
 from flatness.engine.search.objective import Objective
+from flatness.engine.search.pilots import converge_random
 from flatness.engine.search.points import Points
 from flatness.engine.search.protocol import restart
 from flatness.engine.search.waves import Waves
@@ -15,8 +19,12 @@ def robust_loss(objective: Objective, preset: Effort | Protocol) -> Points:
     require_finite(points.clean_logits)
     if isinstance(preset, Protocol):
         restart(points, preset)
+    elif objective.runner.is_random:
+        converge_random(points, preset)
     else:
         Waves(points, preset, "reference").converge()
-    if objective.runner.is_random:  # what further runs seem to add is partly their luck
-        points.shortfall = None
+    if objective.runner.is_random:
+        points.objective = replace(
+            points.objective, sharing_draws=most_sharing(points.objective, points.model, points.points)
+        )
     return points

@@ -31,7 +31,7 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
         perturbed_loss=unperturbed.mean_loss + rise.value,
         shortfall=shortfall,
     )
-    if worst.points is None:
+    if worst.points is None or not objective.keeps_points:
         return Measured(figure, {"worst_flatness": by_example})
     shift = dict(zip(ball.layers.names, map(exported, ball.layers.split(worst.shift)), strict=True))
     return Measured(

@@ -16,6 +16,7 @@ from flatness.engine.model.calling import Call
 from flatness.engine.model.layers import Layers
 from flatness.engine.model.loading import Loaded
 from flatness.engine.model.naming import named_layers
+from flatness.engine.model.randomness import calls_to_see
 
 STRAIGHT_THROUGH = "Gradients pass straight through the model's rounding."
 
@@ -43,9 +44,9 @@ class Classifier:
             trained = self._find_weights(images)
         # A frozen model has no flatness, but the search still needs weights to put its noise on.
         self._gather([name for name in trained if self.is_frozen or name not in named], images)
-        self.meets_poles = meets_poles(self.outline)
-        self.uses_batch_statistics = uses_batch_statistics(self.outline)
-        self.has_steps = any(is_step(node) for node in self.outline.nodes)
+        self.meets_poles = any(map(meets_poles, self._outlines))
+        self.uses_batch_statistics = any(map(uses_batch_statistics, self._outlines))
+        self.has_steps = any(is_step(node) for outline in self._outlines for node in outline.nodes)
         if self.has_steps:
             self.adjustments.append(STRAIGHT_THROUGH)
 
@@ -104,15 +105,19 @@ class Classifier:
 
     def _find_weights(self, images: Tensor) -> list[str]:
         """The parameters that neither normalise, nor standardise the images, nor lie unused."""
-        recording = self._record(images, list(self._shared))
-        graph = self.outline = recording.graph
-        inputs = dict(zip(self._shared, graph.find_nodes(op="placeholder")[1:], strict=True))
-        untrained = {node for name, node in inputs.items() if not self._shared[name][0].requires_grad}
-        # Where none asks for a gradient, the model was only made ready for inference.
-        marked = untrained if len(untrained) < len(inputs) else set()
-        others = normalisation_inputs(graph) | standardising_inputs(graph, marked)
-        may_branch = recording.obstacle or recording.fault  # then other images may use other parameters
-        return [name for name, node in inputs.items() if node not in others and (node.users or may_branch)]
+        recordings = [self._record(images, list(self._shared)) for _ in calls_to_see(images.device)]
+        self._outlines = [each.graph for each in recordings]
+        self.outline, used, others = max(self._outlines, key=lambda graph: len(graph.nodes)), set(), set()
+        for graph in self._outlines:
+            inputs = dict(zip(graph.find_nodes(op="placeholder")[1:], self._shared, strict=True))
+            untrained = {node for node, name in inputs.items() if not self._shared[name][0].requires_grad}
+            # Where none asks for a gradient, the model was only made ready for inference.
+            marked = untrained if len(untrained) < len(inputs) else set()
+            others |= {inputs.get(node) for node in normalisation_inputs(graph) | standardising_inputs(graph, marked)}
+            used |= {name for node, name in inputs.items() if node.users}
+        # Other images, or other draws, may then use other parameters.
+        may_branch = recordings[0].obstacle or recordings[0].fault or len(recordings) > 1
+        return [name for name in self._shared if name not in others and (name in used or may_branch)]
 
     def _gather(self, moved: list[str], images: Tensor) -> None:
         self.layers = Layers(moved, [self._shared[name][0].shape for name in moved])

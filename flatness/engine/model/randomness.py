@@ -25,6 +25,14 @@ def random_state(device: torch.device) -> bytes:
     return pickle.dumps(([state.numpy() for state in torchs], random.getstate(), np.random.get_state()))
 
 
+def calls_to_see(device: torch.device) -> Iterator[int]:
+    """For a loop that calls a model: one turn, or `CALLS` if the first drew random numbers."""
+    before = random_state(device)
+    yield 0
+    if random_state(device) != before:
+        yield from range(1, CALLS)
+
+
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
     """Python's and NumPy's are put back after. Every job does that for torch's."""

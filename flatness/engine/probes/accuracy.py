@@ -48,7 +48,9 @@ def check_accuracy(runner: Runner, split: Split, options: Options) -> None:
             if _evidence(suspects[suspect], right) < (end / LOOKS[0]) ** 0.5 * 0.75:
                 del suspects[suspect]
         # A broken model may do a little better on other images by accident.
-        _refuse_if_bettered(suspects, right, 1 / runner.classes + (0.4 if options.allow_chance else 0.15))
+        _refuse_if_bettered(
+            suspects, right, 1 / runner.classes + (0.4 if options.allow_chance else 0.15), runner.is_random
+        )
         at_chance = not options.allow_chance and _is_at_chance(
             predictions, labels[:end], runner.classes, end == len(labels)
         )
@@ -107,7 +109,7 @@ def _evidence(theirs: Tensor, ours: Tensor) -> float:
     return float((theirs.sum() - ours.sum()) / (theirs != ours).sum().clamp_min(1).sqrt())
 
 
-def _refuse_if_bettered(suspects: dict[Alternative, Tensor], right: Tensor, least: float) -> None:
+def _refuse_if_bettered(suspects: dict[Alternative, Tensor], right: Tensor, least: float, is_random: bool) -> None:
     if not suspects:
         return
     best = max(suspects, key=lambda suspect: int(suspects[suspect].sum()))
@@ -116,7 +118,9 @@ def _refuse_if_bettered(suspects: dict[Alternative, Tensor], right: Tensor, leas
         raise FlatnessError(
             best.code,
             f"The model gets {ours:.0%} of {len(right)} clean images right, but {theirs:.0%} {best.advice}. "
-            "If the images are right as they are, set `normalize` to 'none'.",
+            "If the images are right as they are, set `normalize` to 'none'."
+            + " A model that adds noise to its images also does better on brighter ones, which drown it."
+            * is_random,
         )
 
 

@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from flatness.engine.model.classifier import Classifier
-from flatness.engine.model.randomness import CALLS, random_state, reseed
+from flatness.engine.model.randomness import calls_to_see, reseed
 from flatness.errors import FlatnessError
 
 
 def check_behaviour(classifier: Classifier, images: Tensor, *, may_be_random: bool) -> bool:
     """Returns whether it is random. Needs two images or more."""
-    before = random_state(images.device)
-    logits = classifier(images)
+    logits, *repeats = [classifier(images) for _ in calls_to_see(images.device)]
     require_finite(logits)
-    has_drawn = random_state(images.device) != before
     tolerance = 1e-4 * (logits - logits.mean(1, keepdim=True)).abs().max() + 1e-6 * logits.abs().max()
 
     def differ(first: Tensor, second: Tensor) -> bool:
@@ -23,9 +21,7 @@ def check_behaviour(classifier: Classifier, images: Tensor, *, may_be_random: bo
         reseed(0, images.device)
         return classifier(images)
 
-    is_random = (has_drawn and may_be_random) or any(
-        differ(classifier(images), logits) for _ in range(CALLS if has_drawn else 1)
-    )
+    is_random = bool(repeats and may_be_random) or any(differ(each, logits) for each in repeats or [classifier(images)])
     if is_random and not may_be_random:
         raise FlatnessError(
             "random_output",

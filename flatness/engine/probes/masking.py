@@ -73,6 +73,7 @@ def _pushed(reference: Points, rows: Tensor, queries: int) -> Reached:
 
     def work(rows: Tensor) -> Reached:
         start = rows_of(reference.points, rows)
-        return reference.levelled(rows, push_patches(reference.objective, reference.model, rows, start, queries))
+        pushed = push_patches(reference.objective, reference.model, rows, start, queries)
+        return reference.levelled(rows, pushed, afresh=True)
 
     return Reached(*joined(reference.objective.batches(work, rows)))

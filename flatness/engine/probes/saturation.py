@@ -12,7 +12,9 @@ from flatness.inputs.datasets.split import Split
 from flatness.presets import run_of
 
 EXAMPLES, STEPS, HALVINGS = 64, 5, 12
+SLOW_STEPS = 30  # where gradients are taken under noise
 SURVIVORS = 1 / 3  # of the examples that are right when clean: far from saturation, as this search is a short one
+BLURRED_SURVIVORS = 1 / 2  # where a blur helps, one run finds far less than many
 
 
 def usable_epsilon(objective: Objective, split: Split, largest: float) -> float | None:
@@ -22,18 +24,20 @@ def usable_epsilon(objective: Objective, split: Split, largest: float) -> float 
     """
     first, device = np.arange(min(EXAMPLES, split.probed)), objective.labels.device
     labels = torch.from_numpy(split.labels[first]).to(device)
-    pilot = with_best_blur(replace(objective, pixels=as_pixels(split.images[first], device), labels=labels))
+    pilot = replace(objective, pixels=as_pixels(split.images[first], device), labels=labels)
     model = pilot.runner.at(pilot.runner.weights)
 
     def broken(within: Objective, rows: torch.Tensor) -> torch.Tensor:
-        runs = within.batches(lambda part: climb(within, model, part, within.images(part), run_of(STEPS)).fooled, rows)
+        run = run_of(SLOW_STEPS if within.threat.blur or within.runner.is_random else STEPS)
+        runs = within.batches(lambda part: climb(within, model, part, within.images(part), run).fooled, rows)
         return rows[torch.cat(list(runs))]
 
     rows = pilot.rows[pilot.logits(model).argmax(1) == labels]
-    most_broken = (1 - SURVIVORS) * len(rows)
+    right = len(rows)
     for halvings in range(HALVINGS if len(rows) else 0):
         # What survives one ε survives a smaller one.
-        rows = broken(pilot.within(epsilon := largest / (1 << halvings)), rows)
-        if len(rows) <= most_broken:
+        within = with_best_blur(pilot.within(epsilon := largest / (1 << halvings)))
+        rows = broken(within, rows)
+        if len(rows) <= (1 - (BLURRED_SURVIVORS if within.threat.blur else SURVIVORS)) * right:
             return epsilon
     return None

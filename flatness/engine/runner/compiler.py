@@ -96,9 +96,10 @@ class Compiler:
         """A recording holds one draw. Recording each pass is slow, so that is only for what autograd would miss."""
         classifier, (_, images, goal) = self.classifier, self._example(2)
         self.is_static, self.plan = False, replace(self.plan, batch=self.plan.largest_batch).in_python()
+        images = images.contiguous().requires_grad_()
         with torch.enable_grad():
-            gradients = self.loss.gradients(classifier(images := images.contiguous().requires_grad_()), goal, [images])
-        if _points_anywhere(*gradients) and not (classifier.has_steps or classifier.meets_poles):
+            draws = [self.loss.gradients(classifier(images), goal, [images])[0] for _ in range(8)]
+        if all(map(_points_anywhere, draws)) and not (classifier.has_steps or classifier.meets_poles):
             classifier.give_up_recording()
 
     def _quickest(self, shape: Shape) -> Executor:

@@ -17,7 +17,7 @@ from flatness.engine.runner.goal import Goal
 if TYPE_CHECKING:
     from flatness.engine.runner.runner import Runner
 
-STEPPING, CHOOSING = 2, 4  # draws of a random model, for a gradient and for logits
+FIRST_DRAWS = 2  # of a random model for each gradient, until more turn out to pay
 
 
 class Passes:
@@ -76,6 +76,9 @@ class Averaged(Passes):
 
     def _once(self, want: Want, dtype: torch.dtype, images: Tensor, *goal: Tensor) -> Sequence[Tensor]:
         runner, once = self._runner, super()._once
-        draws = runner.draws(0, CHOOSING) if want is Want.LOGITS else runner.draws(next(runner.seeds), STEPPING)
-        results = [once(want, dtype, images, *goal) for _ in draws]
-        return [torch.stack(each).mean(0) for each in zip(*results, strict=True)]
+        seed, draws = (
+            (0, 2 * runner.draws_per_step) if want is Want.LOGITS else (next(runner.seeds), runner.draws_per_step)
+        )
+        results = (once(want, dtype, images, *goal) for _ in runner.draws(seed, draws))
+        totals = reduce(lambda sums, each: [*map(torch.add, sums, each)], results)
+        return [total / draws for total in totals]

@@ -18,7 +18,7 @@ from flatness.engine.model.randomness import reseed
 from flatness.engine.runner.compiler import Compiler, Shape
 from flatness.engine.runner.executors import Rerecorded, Want
 from flatness.engine.runner.goal import Loss
-from flatness.engine.runner.passes import Averaged, Passes
+from flatness.engine.runner.passes import FIRST_DRAWS, Averaged, Passes
 from flatness.engine.runner.plan import Plan
 
 Item = TypeVar("Item")
@@ -37,6 +37,7 @@ class Runner:
     def __init__(self, classifier: Classifier, loss: Loss, images: Tensor, plan: Plan, seed: int = 0) -> None:
         self.classifier, self.weights, self.layers = classifier, classifier.weights, classifier.layers
         self.loss, self.classes, self.is_random = loss, classifier.classes, classifier.is_random
+        self.draws_per_step = FIRST_DRAWS
         self.seeds = count((seed << 20) + 1)  # for a random model's draws. It has only one thread.
         self.compiler = Compiler(classifier, loss, images, plan)
         self.plan = self.compiler.plan

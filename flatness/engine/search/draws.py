@@ -94,7 +94,10 @@ class Sweeps:
 
         def rise() -> Array:
             sides = ((model, best), (self._own, unperturbed))
-            under, without = (losses_of(objective, passes, rows, found, orders[0].seed) for passes, found in sides)
+            under, without = (
+                losses_of(objective, passes, rows, found.points, found.margins, orders[0].seed)
+                for passes, found in sides
+            )
             return rises(under, without, self._ball).reshape(len(orders), -1)
 
         yield rise()

@@ -12,7 +12,7 @@ from flatness.engine.runner.goal import Goal
 from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, chosen, reached
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.judging import Judged, judged
+from flatness.engine.search.judging import DRAWS, Judged, judged
 from flatness.engine.search.objective import Objective, leads, put_rows, rows_of
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.split import Array
@@ -20,6 +20,7 @@ from flatness.inputs.datasets.split import Array
 Value = TypeVar("Value")
 
 RIVALS = 9  # the likeliest wrong classes, which the search aims at one by one
+HOPE = 0.2  # of its reach, which a run may add to an example's margin
 
 
 @dataclass
@@ -81,12 +82,21 @@ class Points:
     def judged_clean(self) -> Judged:
         return judged(self.objective, self.model, None, self.clean_margins, self.clean_fooled)
 
-    def levelled(self, rows: Tensor, found: Reached) -> Reached:
-        """`found`, with margins that compare with those kept. A random model's are alike only within one batch."""
+    def levelled(self, rows: Tensor, found: Reached, *, afresh: bool = False) -> Reached:
+        """`found`, with margins that compare with those kept. A random model's are alike only within one batch.
+
+        What was fitted to the usual draws must be compared `afresh`.
+        """
         if not self.objective.runner.is_random:
             return found
-        kept = self.objective.margins(self.model.logits(rows_of(self.points, rows)), rows)
-        return found._replace(margins=self.margins[rows] + (found.margins - kept))
+
+        def margins(points: Tensor) -> Tensor:
+            seed = self.objective.seed_for("levelling")
+            logits = self.model.drawn_logits(points, seed, DRAWS // 2).mean(0) if afresh else self.model.logits(points)
+            return self.objective.margins(logits, rows)
+
+        gains = (margins(found.points) if afresh else found.margins) - margins(rows_of(self.points, rows))
+        return found._replace(margins=self.margins[rows] + gains)
 
     def reach_to(self, margins: Tensor) -> Tensor:
         """How far a search moves each example's margin: the scale on which anything is near or far for it.
@@ -96,6 +106,11 @@ class Points:
         own = (margins - self.clean_margins).nan_to_num(0, 0, 0).clamp_min(0)
         others = own.mean()
         return (own.maximum(others) if self.objective.threat.blur else own.lerp(others, 0.3)).clamp_min(1e-6)
+
+    def promise(self) -> Tensor:
+        """What a run might add to each example's loss."""
+        hoped = self.objective.loss.of_margins(self.margins + HOPE * self.reach_to(self.margins))
+        return (hoped - self.losses).nan_to_num(0, 0, 0)
 
     def attack(self, rows: Tensor, work: Callable[[Passes, Tensor], Reached]) -> None:
         """Offer what `work` reaches on each batch of `rows`."""

@@ -13,7 +13,7 @@ from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.draws import Draw
 from flatness.engine.search.joint import JointAscent
 from flatness.engine.search.judging import losses_of
-from flatness.engine.search.objective import Objective
+from flatness.engine.search.objective import Objective, rows_of
 from flatness.engine.search.points import Points, finite, share_added
 from flatness.engine.search.worst import Worst
 from flatness.presets import Protocol
@@ -31,11 +31,14 @@ def shared_draws(reference: Points, ball: WeightBall, protocol: Protocol, sweep:
     objective = reference.objective
     model = objective.runner.at(objective.runner.weights + ball.draw(objective.normals("average", sweep)))
 
-    def work(rows: Tensor) -> Tensor:
-        return losses_of(objective, model, rows, _run(objective, protocol, ("average", sweep), model, rows), sweep)
+    def rise(rows: Tensor) -> Tensor:
+        found = _run(objective, protocol, ("average", sweep), model, rows)
+        under = losses_of(objective, model, rows, found.points, found.margins, sweep)
+        return under - losses_of(
+            objective, reference.model, rows, rows_of(reference.points, rows), reference.margins[rows], sweep
+        )
 
-    losses = torch.cat(list(objective.batches(work)))
-    return [Draw(0, finite(losses - reference.judged().losses, ball.radius)[None])]
+    return [Draw(0, finite(torch.cat(list(objective.batches(rise))), ball.radius)[None])]
 
 
 def ascents(reference: Points, ball: WeightBall, protocol: Protocol) -> Iterator[Worst]:
@@ -53,7 +56,7 @@ def ascents(reference: Points, ball: WeightBall, protocol: Protocol) -> Iterator
         for size in protocol.run.sizes:
             ascent.sweep(size)
         losses = objective.losses(objective.runner.at(ascent.weights), points)
-        yield Worst(ascent.shift, losses, None, points if objective.keeps_points else None)
+        yield Worst(ascent.shift, losses, None, points if objective.needs_worst_points else None)
 
 
 def _run(objective: Objective, protocol: Protocol, purpose: object, model: Passes, rows: Tensor) -> Reached:

@@ -35,7 +35,6 @@ class Walks:
     def __init__(self, reference: Points, half: int, length: float) -> None:
         self._reference, self._objective, self._half, self._length = reference, reference.objective, half, length
         self._run = following(half)
-        self._centre = torch.stack([reference.judged().losses, reference.judged_clean().losses])
 
     def line(self, direction: Tensor) -> Array:
         def places(rows: Tensor, centre: _Spot, side: int) -> Places:
@@ -54,17 +53,24 @@ class Walks:
     def _mean_losses(self, places: Callable[[Tensor, _Spot, int], Places], axes: int) -> Array:
         """Each batch walks each side by itself, so that no core waits for another."""
         reference, objective = self._reference, self._objective
+        model = objective.runner.at(reference.model.weights, objective.runner.plan.largest_batch)
 
         def summed(part: tuple[Tensor, int]) -> Array:
             rows, side = part
-            centre = _Spot(reference.model.weights, rows_of(reference.points, rows), self._centre[:, rows])
+            points = rows_of(reference.points, rows)
+            both = (points, reference.margins[rows]), (objective.images(rows), reference.clean_margins[rows])
+            losses = [losses_of(objective, model, rows, *each, "walk") for each in both]
+            centre = _Spot(reference.model.weights, points, torch.stack(losses))
             sums = np.zeros((*[2 * self._half + 1] * axes, 2))
             for place, spot in places(rows, centre, side):
                 sums[place] = finite(spot.losses, self._length).sum(1)
             return sums
 
         parts = product(objective.rows.split(objective.runner.plan.largest_batch), SIDES)
-        return np.asarray(sum(objective.runner.map(summed, parts)) / len(objective))
+        losses = np.asarray(sum(objective.runner.map(summed, parts)) / len(objective))
+        if objective.runner.is_random:  # every place had the same few draws, so the centre shows their luck
+            losses += [reference.judged().mean_loss, reference.judged_clean().mean_loss] - losses[(self._half,) * axes]
+        return losses
 
     def _outwards(self, rows: Tensor, centre: _Spot, direction: Tensor, side: int) -> Iterator[tuple[int, _Spot]]:
         """The places by their index. The centre goes with the positive side."""
@@ -76,6 +82,9 @@ class Walks:
             model = objective.runner.at(weights, objective.runner.plan.largest_batch)
             found = climb(objective, model, rows, spot.points.clone(), self._run)
             clean = reached(objective, rows, images, model.logits(images))
-            losses = [losses_of(objective, model, rows, each, "walk") for each in (better_of(found, clean), clean)]
+            losses = [
+                losses_of(objective, model, rows, each.points, each.margins, "walk")
+                for each in (better_of(found, clean), clean)
+            ]
             spot = _Spot(weights, found.points, torch.stack(losses))
             yield self._half + step, spot

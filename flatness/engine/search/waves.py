@@ -7,13 +7,12 @@ shorter ones paid. So a smooth model is done after a few passes, and on a rugged
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 import torch
 from torch import Tensor
 
 from flatness.engine.runner.goal import Goal
-from flatness.engine.runner.passes import STEPPING, Passes
+from flatness.engine.runner.passes import Passes
 from flatness.engine.runner.plan import group_for
 from flatness.engine.search.ascent import Reached, climb
 from flatness.engine.search.glances import Glances, Rivals
@@ -22,7 +21,6 @@ from flatness.engine.search.points import Points, share_added
 from flatness.presets import Effort, run_of
 
 SHORT, RESTART, LONG, GROWTH = 6, 8, 20, 3  # steps of a run, and how much longer each further one is
-HOPE = 0.2  # of its reach, which a run may add to an example's margin
 RETRY = 0.05  # of its reach, by which each failed run sets a class back
 UNSETTLED = 4  # times a notable gain, which the short run adds where one step is far from the top
 PATIENCE = 3  # times smaller a gain is still worth a pass under a sparse threat, where gains come slowly
@@ -34,21 +32,17 @@ class Waves:
 
     def __init__(self, points: Points, effort: Effort, purpose: object) -> None:
         self.points, self._objective, self._purpose = points, points.objective, purpose
-        self._is_random, self._is_sparse = points.objective.runner.is_random, points.objective.threat.is_sparse
-        effort = effort.finer(points.objective.loss.dullness)
-        self._effort, self._waves = effort, 0
-        self._tolerance = effort.tolerance * (STEPPING if self._is_random else 1) / (PATIENCE if self._is_sparse else 1)
+        effort, self._is_sparse = effort.finer(points.objective.loss.dullness), points.objective.threat.is_sparse
+        self._effort, self._tolerance, self._waves = effort, effort.tolerance / (PATIENCE if self._is_sparse else 1), 0
         self._tries = torch.zeros_like(points.margins)
 
     def converge(self) -> None:
         """The whole search, from the images."""
         points, effort, lessons = self.points, self._effort, self.points.lessons
-        if self._is_random:  # a few steps would show mostly their luck
-            self._run(self._objective.rows, LONG)
-            lessons.glanced = points.leads.clone()
-        else:
-            self._open()
-        before = points.mean_loss
+        lessons.has_rivals = self._explore() >= effort.notable
+        before, lessons.glanced = points.mean_loss, points.leads.clone()
+        self._run(self._objective.rows[self._promise() > self._tolerance * before], SHORT)
+        lessons.climbing, before = self._gain_since(before), points.mean_loss
         # The gains of further runs come in jumps, which one small wave may miss.
         if is_unsettled := lessons.has_rivals or lessons.climbing >= UNSETTLED * effort.notable:
             self._restart()
@@ -59,13 +53,6 @@ class Waves:
         self._overturn(LONG if lessons.is_rugged else SHORT // 2)
         if effort.longest > LONG:
             self._overturn(GROWTH * effort.longest)
-
-    def _open(self) -> None:
-        points, lessons = self.points, self.points.lessons
-        lessons.has_rivals = self._explore() >= self._effort.notable
-        before, lessons.glanced = points.mean_loss, points.leads.clone()
-        self._run(self._objective.rows[self._promise() > self._tolerance * before], SHORT)
-        lessons.climbing = self._gain_since(before)
 
     def _explore(self) -> float:
         """Find each example's most dangerous class by single steps. Returns the share of the loss that this added."""
@@ -132,10 +119,7 @@ class Waves:
 
     def _while_it_pays(self, wave: Callable[[], float], rate: float, memory: float = 0.5) -> None:
         """`wave` returns what it added for each pass. Gains come in jumps, so the last few waves count together."""
-        # Luck adds a little to each wave on a random model, for ever.
-        for _ in range(self._effort.longest) if self._is_random else count():
-            if not rate >= self._tolerance:
-                return
+        while rate >= self._tolerance:
             rate = memory * rate + (1 - memory) * wave()
 
     def _sample(self, steps: int) -> float:
@@ -194,15 +178,13 @@ class Waves:
         points.attack(rows, work)
 
     def _promise(self) -> Tensor:
-        """What a run might add to each example's loss, and less for each that it has had."""
-        points = self.points
-        hoped = self._objective.loss.of_margins(points.margins + HOPE * points.reach_to(points.margins))
-        return (hoped - points.losses).nan_to_num(0, 0, 0) / (1 + self._tries) ** 2
+        """Less for each run that an example has had."""
+        return self.points.promise() / (1 + self._tries) ** 2
 
     def _most(self, promise: Tensor, parts: float) -> Tensor:
         """The rows of a wave: about one of so many `parts` of the sample, but enough to fill a small batch or two."""
-        examples = len(promise)
-        size = max(2 ** round(math.log2(examples / parts)), min(2 * group_for(examples), examples // 8), 1)
+        count = len(promise)
+        size = max(2 ** round(math.log2(count / parts)), min(2 * group_for(count), count // 8), 1)
         rows = promise.argsort(descending=True, stable=True)[:size]
         return rows[promise[rows] > 0]
 

@@ -41,7 +41,7 @@ class Worst(NamedTuple):
     shift: Tensor
     losses: Tensor  # of each example under it
     shortfall: float | None
-    points: Tensor | None  # that give those losses, if the objective keeps them
+    points: Tensor | None  # that give those losses, if the objective needs them
 
     def loss(self) -> float:
         return float(self.losses.mean())
@@ -141,13 +141,13 @@ def _turns(reference: Points, ascent: _Ascent, effort: Effort, target: int | Non
             search(turn, number).turn(reference, foresight / (1 + turn))
         seen, waves = ascent.anneal(sweeps), search(turn)
         points, joint = waves.points, waves.points.mean_loss
-        if turn or lessons.is_rugged:
+        if (turn or lessons.is_rugged) and not reference.objective.runner.is_random:  # there luck would always pay
             waves.deepen(insists=lessons.is_rugged)
         # Both terms get both sets of points, so that neither is searched harder than the other.
         theirs = reference.objective.losses(points.model, reference.points)
         kept = (
             chosen(theirs > points.losses, reference.points, points.points)
-            if reference.objective.keeps_points
+            if reference.objective.needs_worst_points
             else None
         )
         reference.score(points.points)
