@@ -1,5 +1,10 @@
 """`python -m app [backup FOLDER | restore FOLDER]`, set by FLATNESS_* variables. The `flatness` commands start it."""
 
+# ruff: noqa: E402
+from flatness.machine import collect_rarely
+
+collect_rarely()
+
 import logging
 import signal
 import socket

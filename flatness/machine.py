@@ -1,7 +1,9 @@
 """What this machine offers, and how to make the most of it. This module does not import torch."""
 
+import atexit
 import contextlib
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -17,6 +19,12 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def collect_rarely() -> None:
+    """For our own programs, before their imports. Walking what those make takes a third of a start, and of an exit."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Fixtures that need only the library. Those that start a service are in service/conftest.py."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -8,8 +9,10 @@ import pytest
 import torch
 
 from examples.network import export, trained
+from flatness.machine import collect_rarely
 from tests.material import SHARED, TEST_DATA
 
+collect_rarely()
 if os.environ.get("PYTEST_XDIST_WORKER"):  # each has one core, and so do the services that it starts
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -17,6 +20,7 @@ os.environ["FLATNESS_STRICT"] = "1"  # a fallback raises, here and in every proc
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()
     missing = {
         "shared": not SHARED.is_dir() and f"{SHARED} is absent",
         "gpu": not torch.cuda.is_available() and "no GPU",

@@ -1,5 +1,10 @@
 """`python -m worker`, set by FLATNESS_* variables. `flatness worker` and `flatness serve` start it."""
 
+# ruff: noqa: E402
+from flatness.machine import collect_rarely
+
+collect_rarely()
+
 import itertools
 import logging
 import os

@@ -14,6 +14,7 @@ import traceback
 from pathlib import Path
 
 import worker
+from flatness.machine import collect_rarely
 from flatness.service.confinement import process
 from worker.messages import AFTER_AN_EXPORT, FILES, SCRATCH
 
@@ -27,6 +28,7 @@ def main(parent: str, descriptor: str, slot: str, device: str, confine: str, mem
     if is_confined:
         # A child's own folder under /proc does not exist yet. Each narrows this down to that.
         process.isolate([*readable, Path("/proc")], [*writable, *[Path("/proc")] * on_gpu], gpu=on_gpu)
+    collect_rarely()
     from worker import child
 
     gc.freeze()  # else a child's first full collection walks, and so copies, all that torch has imported

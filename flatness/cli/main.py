@@ -9,6 +9,7 @@ from typer import Exit, Option, Typer
 import flatness
 from flatness.cli import checking, measuring, operating, resources, studying
 from flatness.errors import FlatnessError, exiting_on_errors
+from flatness.machine import collect_rarely
 
 cli = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -41,6 +42,7 @@ def _read_variables(command: Any) -> None:
 
 
 def main() -> None:
+    collect_rarely()
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal can show ε
     command = typer.main.get_command(cli)
     _read_variables(command)

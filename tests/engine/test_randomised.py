@@ -39,6 +39,11 @@ def data():
     return labelled_by(small_cnn(), 8)
 
 
+@pytest.fixture(scope="module")
+def plain(data):
+    return flatness.measure(small_cnn(), data, randomised=True, **OPTIONS)
+
+
 DEFENCES = (
     Shifted(1),
     Applying(lambda images: nn.functional.dropout(images, training=True)),
@@ -65,13 +70,13 @@ def test_a_seed_fixes_the_draws_of_every_global_generator_and_leaves_them_as_the
 
 
 @pytest.mark.parametrize("form", ["traced", "exported", "without gradients", "rounding"])
-def test_faint_noise_leaves_the_figures_of_the_plain_model(form, data, tmp_path):
+def test_faint_noise_leaves_the_figures_of_the_plain_model(form, data, plain, tmp_path):
     special = {
         "without gradients": blindly,
         "rounding": lambda images: (255 * images + torch.rand_like(images)).floor() / 255,
     }
     model = defended(special[form]) if form in special else in_form(defended(Noisy(0.01)), form, tmp_path)
-    plain, found = (flatness.measure(each, data, randomised=True, **OPTIONS) for each in (small_cnn(), model))
+    found = flatness.measure(model, data, randomised=True, **OPTIONS)
     rises = [each.robust_loss.value - each.clean_loss.value for each in (plain, found)]
     assert rises[1] == pytest.approx(rises[0], rel=0.05)
     assert not plain.evidence.adjustments

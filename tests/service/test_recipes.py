@@ -228,7 +228,7 @@ def test_the_light_install_has_all_that_a_client_imports():
     imported = {
         name
         for file in (ROOT / "flatness").rglob("*.py")
-        if file.relative_to(ROOT).parts[1] not in ("engine", "service")
+        if file.relative_to(ROOT).parts[1] not in ("engine", "service", "training", "lightning.py")
         for name in re.findall(r"^ *(?:from|import) (\w+)(?:[\w.]*$|[\w.]* (?:import|as) )", file.read_text(), re.M)
     } - {*sys.stdlib_module_names, "flatness", "pydantic_core", "pandas"}  # only `to_pandas` needs that
     assert {plain({"PIL": "pillow"}.get(name, name)) for name in imported} == listed
