@@ -24,6 +24,7 @@ from starlette.requests import ClientDisconnect, Request
 from app.http.lanes import Lane
 from app.storage.database import Database
 from flatness.errors import FlatnessError
+from flatness.machine import collect_rarely
 
 PROCESSES, NICENESS = 2, 5
 PATIENCE_SECONDS = 0.05
@@ -102,6 +103,7 @@ def _start() -> None:
         os._exit(0)
 
     os.nice(NICENESS)
+    collect_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_the_server, args=(multiprocessing.parent_process(),), daemon=True).start()
 

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from flatness import limits
 from flatness.errors import FlatnessError, ProblemDetails, disk_full
+from flatness.machine import collect_rarely
 from flatness.schema.datasets import Contents, Decoding
 from flatness.service.confinement import process
 
@@ -53,6 +54,7 @@ def _printed_by(child: "subprocess.Popen[bytes]", unwanted: threading.Event) -> 
 def _main(parent: str, file: str, decoding: str) -> None:
     process.die_with_parent(int(parent))
     os.nice(5)
+    collect_rarely()
     process.limit(MEMORY_BYTES, 2 * limits.UNPACKED_BYTES)
     if not process.obstacle():
         process.isolate([Path(file)], [Path.cwd()])

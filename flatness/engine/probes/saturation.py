@@ -20,15 +20,15 @@ BLURRED_SURVIVORS = 1 / 2  # where a blur helps, one run finds far less than man
 def usable_epsilon(objective: Objective, split: Split, largest: float) -> float | None:
     """The first of `largest`, its half, its quarter and so on that enough examples survive.
 
-    It goes by the split's first examples and draws nothing, so a model gets one answer whatever the sample and seed.
+    It goes by the split's first examples and a fixed seed, so a model gets one answer whatever the sample and seed.
     """
     first, device = np.arange(min(EXAMPLES, split.probed)), objective.labels.device
     labels = torch.from_numpy(split.labels[first]).to(device)
-    pilot = replace(objective, pixels=as_pixels(split.images[first], device), labels=labels)
+    pilot = replace(objective, pixels=as_pixels(split.images[first], device), labels=labels, seed=0)
     model = pilot.runner.at(pilot.runner.weights)
 
     def broken(within: Objective, rows: torch.Tensor) -> torch.Tensor:
-        run = run_of(SLOW_STEPS if within.threat.blur or within.runner.is_random else STEPS)
+        run = replace(run_of(SLOW_STEPS if within.threat.blur or within.runner.is_random else STEPS), noise=0)
         runs = within.batches(lambda part: climb(within, model, part, within.images(part), run).fooled, rows)
         return rows[torch.cat(list(runs))]
 
