@@ -147,7 +147,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         cases = cases_of(options, Path(scratch))
-        flatness.measure(cases[0].checkpoint, cases[0].data, examples=8, epsilon=cases[0].epsilon)  # imports
+        flatness.measure(cases[0].checkpoint, cases[0].data, examples=8, epsilon=0.01)  # imports
         contests[options.contest](cases)
 
 
