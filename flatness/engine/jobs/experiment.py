@@ -153,7 +153,9 @@ def run_experiment(
         classifier.is_random = check_behaviour(classifier, probed, may_be_random=options.randomised)
         if moves_weights:
             require_movable_weights(classifier)
-        plan = plan_for(classifier.outline, 2, device, len(labels), options.precision).without(without)
+        # A small sample gets small batches to save padding, and a random model's are never padded.
+        examples = max(len(labels), 64 * classifier.is_random)
+        plan = plan_for(classifier.outline, 2, device, examples, options.precision).without(without)
         loss, threat = loss_of(options.loss, classifier.classes), threat_of(options.norm, options.epsilon)
         while True:
             try:
