@@ -9,7 +9,7 @@ GPU_INSTALL := install --quiet --no-compile --target "$(GPU_FOLDER)" --constrain
 # A confined child may read the folders on LD_LIBRARY_PATH, but not those on PYTHONPATH.
 GPU_PYTHON := PYTHONPATH="$(CURDIR):$(GPU_FOLDER)" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(GPU_FOLDER)" $(PYTHON)
 
-.PHONY: install demo test lint format lock gpu gpu-tests gpu-packages
+.PHONY: install demo test test-slow lint format lock gpu gpu-tests gpu-packages
 
 install: $(VENV)/installed
 
@@ -23,7 +23,11 @@ demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+# Faults, fuzzing, simulations and real checkpoints. CI runs these too.
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 lint: install
 	$(BIN)/ruff check .

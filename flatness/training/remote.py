@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -26,11 +27,12 @@ if TYPE_CHECKING:
 
 
 class Snapshot:
-    """A file that goes with the last reference to it, as two threads may be uploading the same weights."""
+    """A file that waits for its upload. Two epochs may have the same weights, so their threads take turns."""
 
     def __init__(self, name: str) -> None:
         self.file = Path(tempfile.mkdtemp(prefix="flatness-"), name)
-        weakref.finalize(self, shutil.rmtree, self.file.parent, ignore_errors=True)
+        self.lock = threading.Lock()
+        self.remove = weakref.finalize(self, shutil.rmtree, self.file.parent, ignore_errors=True)
 
 
 class Remote:
@@ -57,7 +59,8 @@ class Remote:
         """The id that it will have on the server. It waits on disk, so a slow server costs no memory."""
         snapshot = Snapshot(f"{name}.pt2")
         self._exporter.export(model, snapshot.file)
-        self._unsent.setdefault(checkpoint := file_sha256(snapshot.file), snapshot)
+        if self._unsent.setdefault(checkpoint := file_sha256(snapshot.file), snapshot) is not snapshot:
+            snapshot.remove()
         return checkpoint
 
     def measure(
@@ -85,8 +88,11 @@ class Remote:
 
     def _upload(self, checkpoint: str) -> None:
         if snapshot := self._unsent.get(checkpoint):
-            self._client.checkpoints.upload(snapshot.file)
-            self._unsent.pop(checkpoint, None)
+            with snapshot.lock:
+                if snapshot.remove.alive:
+                    self._client.checkpoints.upload(snapshot.file)
+                    del self._unsent[checkpoint]
+                    snapshot.remove()
 
     def _sent(self, split: Split, parts: Mapping[Part, ResolvedSettings], part: Part) -> str:
         data: Any = split

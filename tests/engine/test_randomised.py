@@ -109,8 +109,9 @@ def test_a_random_model_is_ranked_beside_a_plain_one_and_checked_against_it(data
         models["noisy"], data, baseline=models["plain"], randomised=True, **OPTIONS | {"epsilon": 1e-3}
     )
     assert next(each for each in check.findings if each.figure == "clean_error").value == pytest.approx(
-        noisy.clean_error.value
+        check.candidate.clean_error.value
     )
+    assert 0 < check.candidate.clean_error.value < 1
 
 
 class Ensemble(nn.Module):

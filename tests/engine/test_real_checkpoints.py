@@ -5,7 +5,7 @@ import pytest
 import flatness
 from tests.material import SHARED
 
-pytestmark = pytest.mark.shared
+pytestmark = [pytest.mark.shared, pytest.mark.slow]
 
 
 def measured(file, name, **options):

@@ -61,6 +61,7 @@ def verdicts(template, policy, trials, worse_by=0.0, classes=10, runs=1, spread=
 
 
 @pytest.mark.parametrize(("classes", "trials"), [(10, 300), (100, 100)])
+@pytest.mark.slow
 def test_equally_good_models_raise_at_most_one_false_alarm_in_twenty_even_with_no_tolerance(template, classes, trials):
     assert 0 < verdicts(template, STRICT, trials, classes=classes)["regressed"] <= 0.05
 

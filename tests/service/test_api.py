@@ -108,6 +108,7 @@ def test_the_openapi_page_needs_no_other_host(server):
     assert all(source.startswith("/") and server.http.get(source).is_success for source in sources)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_failure_and_no_departure_from_the_schema(tmp_path, late):
     with Cluster().serve(workers=0, environment={"HF_HUB_OFFLINE": "1"}) as cluster:
         cluster.client.jobs.cancel(submit(stocked(cluster).client, late).id)
@@ -126,6 +127,7 @@ def test_schemathesis_finds_no_failure_and_no_departure_from_the_schema(tmp_path
         assert int(re.search(r"(\d+) generated", done.stdout)[1]) > 100
 
 
+@pytest.mark.slow
 def test_a_built_in_dataset_is_fetched_once_and_an_absent_hub_is_named(service, hub, late):
     absent = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
     client = member(service)

@@ -51,6 +51,7 @@ def test_an_upload_is_measured_by_a_celery_worker_as_the_library_measures_it(req
             assert not found.provenance.lowered
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_loses_no_job(late):
     with cluster_of("embedded", token=None) as cluster:
         environment = cluster.environment()

@@ -1,6 +1,8 @@
 import shutil
 import time
 
+import pytest
+
 import flatness
 from benchmarks import faults
 from benchmarks.cluster import Cluster, eventually, postgres_programs
@@ -8,6 +10,7 @@ from tests.material import TEST_DATA
 from tests.service.conftest import require, stocked, submit
 
 
+@pytest.mark.slow
 def test_every_job_succeeds_once_with_the_same_figures_while_each_part_is_killed_or_frozen(network):
     require("redis-server", shutil.which("redis-server"))
     require("PostgreSQL", postgres_programs())
@@ -24,6 +27,7 @@ def test_every_job_succeeds_once_with_the_same_figures_while_each_part_is_killed
             )
 
 
+@pytest.mark.slow
 def test_a_worker_whose_job_ends_while_redis_is_down_takes_the_next_one(late):
     require("redis-server", shutil.which("redis-server"))
     with Cluster(redis=True, lease_seconds=2).serve(workers=0) as cluster:

@@ -167,6 +167,7 @@ def test_of_two_sets_of_weights_one_must_be_named(measure, tmp_path, late):
     assert found["clean_loss"] == pytest.approx(expected["clean_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_client_exports_modules_and_weights_alike_and_sends_only_what_is_read(service, tmp_path, network, fashion):
     client, options = (
         service.client,

@@ -34,6 +34,7 @@ def test_links_redirects_and_the_cookie_follow_the_proxy(service, proxy, late):
 
 
 @pytest.mark.parametrize("server", ["embedded"], indirect=True)
+@pytest.mark.slow
 def test_a_worker_keeps_its_job_through_a_proxys_429s_and_names_its_413(server, nginx, late):
     limits = "location ~ /lease$ { limit_req zone=rare; limit_req_status 429; PASS } client_max_body_size 60k;"
     with nginx(server, limits, tls=False) as proxy:

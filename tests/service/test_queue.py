@@ -421,6 +421,7 @@ def test_two_servers_share_one_queue(server, late, measurement):
 
 
 @pytest.mark.parametrize("server", ["networked"], indirect=True)
+@pytest.mark.slow
 def test_a_frozen_writer_or_database_shows_in_readiness_and_the_writer_loses_its_turn(server):
     with closing(Database(server.database)) as database, pytest.raises(DBAPIError), database.write():  # noqa: PT012
         assert server.http.get("/readyz").json()["code"] == "database_unavailable"

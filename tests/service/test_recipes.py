@@ -230,7 +230,7 @@ def test_the_light_install_has_all_that_a_client_imports():
         for file in (ROOT / "flatness").rglob("*.py")
         if file.relative_to(ROOT).parts[1] not in ("engine", "service", "training", "lightning.py")
         for name in re.findall(r"^ *(?:from|import) (\w+)(?:[\w.]*$|[\w.]* (?:import|as) )", file.read_text(), re.M)
-    } - {*sys.stdlib_module_names, "flatness", "pydantic_core", "pandas"}  # only `to_pandas` needs that
+    } - {*sys.stdlib_module_names, "flatness", "pydantic_core", "pandas", "torch"}  # for `to_pandas`, and for types
     assert {plain({"PIL": "pillow"}.get(name, name)) for name in imported} == listed
 
 
@@ -241,6 +241,7 @@ def test_torch_is_installed_for_a_client_only_to_build_a_model(tmp_path, early):
     assert install.extras_to_build([str(weights), "hf:a/b"], "--architecture=timm:x") == {"timm", "hf"}
 
 
+@pytest.mark.slow
 def test_the_compose_files_commands_settings_and_health_checks_work_as_processes(tmp_path, late):
     text = (ROOT / "docker-compose.yml").read_text()
     services = yaml.safe_load(text)["services"]
