@@ -11,7 +11,7 @@ from examples.network import trained
 from flatness.decisions.studies.parts import plan_parts
 from flatness.reports.studies import study_csv
 from flatness.schema.settings import Settings
-from tests.material import QUICK, TRAIN_DATA
+from tests.material import QUICK, TRAIN_DATA, labelled_by, refused, small_cnn
 
 HOSTILE = "=$x^$<b>"
 
@@ -105,3 +105,11 @@ def test_the_csv_has_a_row_each_and_no_formula(study):
 def test_held_out_examples_follow_the_sample_and_are_never_tested(available, asked, tested, held):
     parts = plan_parts(Settings(examples=asked), available, None, None)
     assert (parts["test"].examples, getattr(parts.get("held_out"), "examples", None)) == (tested, held)
+
+
+def test_results_take_the_options_that_they_were_measured_with_and_no_others():
+    model = small_cnn()
+    result = flatness.measure(model, labelled_by(model, 4), epsilon="2/255", measures="robust_loss", allow_chance=True)
+    assert flatness.study({"a": result}, epsilon="2/255").checkpoints[0].test.robust_loss == result.robust_loss
+    with refused("invalid_request", "`epsilon` cannot apply"):
+        flatness.study({"a": result}, epsilon="4/255")

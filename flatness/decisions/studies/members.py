@@ -59,11 +59,12 @@ def measured_entries(
     known = [own for name in members if (own := _entries(name, _opened(members[name]), labels[name], folders[name]))]
     if known and len(known) < len(members):
         raise mixed()
-    if known and (given := [name for name, value in options.items() if value is not None]):
-        raise FlatnessError(
-            "invalid_request", f"These results are measured already, so `{given[0]}` cannot apply. Leave it out."
-        )
     entries = [entry for own in known for entry in own]
+    for name, value in options.items():
+        if value is not None and not all(_was_measured_with(each.test, name, value) for each in entries if each.test):
+            raise FlatnessError(
+                "invalid_request", f"These results are measured already, so `{name}` cannot apply. Leave it out."
+            )
     require_alike(entries)
     return entries
 
@@ -105,6 +106,11 @@ def each_failed(name: str, first: FlatnessError, count: int) -> FlatnessError:
     return FlatnessError(
         first.code, first.about(name).detail + f" Each of the {count} failed." * (count > 1), first.status
     )
+
+
+def _was_measured_with(result: Result, option: str, value: object) -> bool:
+    """The same FLATNESS_* variables may still be set."""
+    return option in dict(result.settings) and result.settings.changed(**{option: value}) == result.settings
 
 
 def _entries(name: str, member: object, labels: Labels, folder: str) -> list[StudyEntry]:
