@@ -1,8 +1,6 @@
 """Write a sample of what a release stores, for test_released.py, which opens every archive in this folder.
 
-Run it with the release's own code, and commit the archive:
-
-    PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/released/record.py tests/released/COMMIT.tar.gz
+Run it in the release's own checkout, as docs/architecture.md shows, and commit the archive.
 """
 
 import json
