@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from flatness.client.connection import is_passing
 from flatness.decisions.saturation import saturation
-from flatness.decisions.studies.members import TrackedStudy, total_failure
+from flatness.decisions.studies.members import TrackedStudy, as_checkpoint, total_failure
 from flatness.decisions.studies.naming import labels_for
 from flatness.decisions.studies.parts import Part, near_the_lowest
 from flatness.decisions.studies.summary import summarise
@@ -44,10 +44,6 @@ class Epoch(StudiedCheckpoint):
     robust_losses: list[float] | None = None
     checkpoint: str | None = None  # its id on a server
     is_reported: bool = False
-
-    @property
-    def studied(self) -> StudiedCheckpoint:
-        return StudiedCheckpoint(**{name: getattr(self, name) for name in StudiedCheckpoint.model_fields})
 
 
 class Tracker:
@@ -260,7 +256,7 @@ class Tracker:
     def _study(self, *, final: bool) -> TrackedStudy:
         reported = [each for each in self._epochs.values() if each.is_reported]
         losses = {each.name: each.robust_losses for each in reported if each.robust_losses}
-        study = summarise([each.studied for each in reported], losses.get, final=final)
+        study = summarise([*map(as_checkpoint, reported)], losses.get, final=final)
         return TrackedStudy(**dict(study), robust_losses=losses)
 
     def _entries(self) -> list[StudyEntry]:

@@ -79,7 +79,7 @@ def require_alike(entries: Sequence[StudyEntry]) -> None:
     require_comparable(tests | trains, but=("split", "examples", "held_out", "the sample"))
 
 
-def as_checkpoint(entry: StudyEntry) -> StudiedCheckpoint:
+def as_checkpoint(entry: StudyEntry | StudiedCheckpoint) -> StudiedCheckpoint:
     return StudiedCheckpoint(**{name: value for name, value in entry if name in StudiedCheckpoint.model_fields})
 
 

@@ -38,8 +38,8 @@ def converge_random(points: Points, effort: Effort) -> None:
 
 def _pays(points: Points, effort: Effort, rank: int | None) -> bool:
     """If so, every example has had it. If not, `shortfall` is what it would have added."""
-    order = points.promise().argsort(descending=True, stable=True)
-    order = order[points.promise()[order] > effort.tolerance * points.mean_loss]
+    promise, order = points.promise().sort(descending=True, stable=True)
+    order = order[promise > effort.tolerance * points.mean_loss]
     stride = min(max(len(order) // FEWEST_PILOTS, 1), PILOTS)
     is_pilot = torch.arange(len(order), device=order.device) % stride == stride // 2
     pilots = order[is_pilot]
