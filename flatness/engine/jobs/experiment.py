@@ -29,8 +29,8 @@ from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import plan_for
 from flatness.engine.runner.runner import Runner
 from flatness.engine.search.balls import ball_of
-from flatness.engine.search.judging import DRAWS
 from flatness.engine.search.losses import loss_of
+from flatness.engine.search.luck import DRAWS
 from flatness.engine.search.noise import Noise
 from flatness.engine.search.objective import Objective, as_images, as_pixels
 from flatness.engine.search.points import Points

@@ -53,7 +53,7 @@ def _survey(settings: ResolvedLandscapeSettings, experiment: Experiment) -> Land
             if settings.direction == "random" and len(lines) > 1:
                 errors = (lines[..., 0].std(0, ddof=1) / len(lines) ** 0.5).tolist()
     saturated = is_saturated(
-        *(float(each.errors.float().mean()) for each in (reference.judged_clean(), reference.judged()))
+        *(float(each.errors.float().mean()) for each in (reference.judged_clean, reference.judged()))
     )
     return Landscape(
         steps=(np.arange(-half, half + 1) / half).tolist(),

@@ -15,8 +15,8 @@ from flatness.engine.jobs.pictures import pictures
 from flatness.engine.measures.robust_loss import robust_loss
 from flatness.engine.measures.subject import Measured, Subject, measure_named
 from flatness.engine.model.loading import Model
-from flatness.engine.search.judging import Judged
 from flatness.engine.search.objective import exported
+from flatness.engine.search.points import Judged
 from flatness.errors import printable
 from flatness.inputs.datasets.split import Sample, Split
 from flatness.presets import LIKELY_PASSES, likely_passes
@@ -67,7 +67,7 @@ def _measurement(settings: ResolvedSettings, keep_points: bool, experiment: Expe
     for stage in stages:
         with meter.stage(stage.field.replace("_", " "), stage.passes):
             found[stage.field] = stage.work()
-    robust, clean = reference.judged(), reference.judged_clean()
+    robust, clean = reference.judged(), reference.judged_clean
     for measured in found.values():  # a later stage may have raised the robust loss that these rest on
         for figure in measured.figure if isinstance(measured.figure, list) else [measured.figure]:
             if isinstance(figure, AverageFlatness):
@@ -151,7 +151,7 @@ def _sweep(subject: Subject, case: str, radii: tuple[float, ...], found: dict[st
 def _curve(subject: Subject) -> Measured:
     """A point found within one ε is also within every larger one, so the curve cannot fall."""
     main = subject.reference
-    curve, worst = [], main.judged_clean()
+    curve, worst = [], main.judged_clean
     for epsilon in subject.settings.epsilons:
         is_main = epsilon == subject.settings.epsilon
         reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.preset)

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from flatness.engine.measures import average_flatness, worst_flatness
 from flatness.engine.measures.subject import Measured, Subject
-from flatness.engine.search.points import Points
 from flatness.schema.figures import CleanFlatness
 
 
 def measure(subject: Subject) -> Measured:
-    clean = replace(subject, reference=Points.at_the_images(subject.reference.objective.within(0)))
+    clean = replace(subject, reference=subject.reference.at_the_images(subject.reference.objective.within(0)))
     average, worst = average_flatness.measure(clean), worst_flatness.measure(clean)
     return Measured(CleanFlatness(average=average.figure, worst=worst.figure))
 

@@ -11,7 +11,7 @@ from flatness.engine.measures.spectrum import Ritz, Trace, hutchinson, lanczos
 from flatness.engine.measures.subject import Measured, Subject
 from flatness.engine.runner.executors import Want
 from flatness.engine.runner.plan import forward_operations
-from flatness.engine.search.judging import FEW_DRAWS
+from flatness.engine.search.luck import FEW_DRAWS
 from flatness.engine.search.objective import Objective
 from flatness.errors import FlatnessError, is_out_of_memory, last_line
 from flatness.schema.figures import Hessian

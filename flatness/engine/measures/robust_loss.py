@@ -1,10 +1,8 @@
 """Robust loss, on which every other measure rests."""
 
-from dataclasses import replace
-
 from flatness.engine.probes.behaviour import require_finite
 from flatness.engine.search.blurring import with_best_blur
-from flatness.engine.search.judging import most_sharing
+from flatness.engine.search.luck import LuckyPoints
 from flatness.engine.search.objective import Objective
 from flatness.engine.search.pilots import converge_random
 from flatness.engine.search.points import Points
@@ -15,16 +13,13 @@ from flatness.presets import Effort, Protocol
 
 def robust_loss(objective: Objective, preset: Effort | Protocol) -> Points:
     """R(w): for each example, the highest loss of f(x + δ; w) over δ within the threat."""
-    points = Points.at_the_images(objective if isinstance(preset, Protocol) else with_best_blur(objective))
+    kind = LuckyPoints if objective.runner.is_random else Points
+    points = kind.at_the_images(objective if isinstance(preset, Protocol) else with_best_blur(objective))
     require_finite(points.clean_logits)
     if isinstance(preset, Protocol):
         restart(points, preset)
-    elif objective.runner.is_random:
+    elif isinstance(points, LuckyPoints):
         converge_random(points, preset)
     else:
         Waves(points, preset, "reference").converge()
-    if objective.runner.is_random:
-        points.objective = replace(
-            points.objective, sharing_draws=most_sharing(points.objective, points.model, points.points)
-        )
     return points

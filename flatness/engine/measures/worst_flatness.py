@@ -3,7 +3,7 @@
 from flatness.engine.measures.subject import Measured, Subject
 from flatness.engine.search import protocol
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.judging import afresh
+from flatness.engine.search.joint import Worst
 from flatness.engine.search.objective import exported
 from flatness.engine.search.points import Points, rises
 from flatness.engine.search.worst import ascents
@@ -17,12 +17,8 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
     tries = (
         protocol.ascents(reference, ball, preset) if isinstance(preset, Protocol) else ascents(reference, ball, preset)
     )
-    worst = max(tries, key=lambda each: float(each.losses.mean()))
-    objective, losses, unperturbed = reference.objective, worst.losses, reference.judged()
-    if objective.runner.is_random:
-        worst = worst._replace(shortfall=None)
-        losses = afresh(objective, objective.runner.at(objective.runner.weights + worst.shift), worst.points)[0]
-    by_example = rises(losses, unperturbed.losses, ball)
+    worst, unperturbed = reference.judged_worst(max(tries, key=Worst.loss)), reference.judged()
+    by_example = rises(worst.losses, unperturbed.losses, ball)
     rise = Mean.of(by_example).estimate()
     shortfall = worst.shortfall and min(worst.shortfall, abs(rise.value))
     figure = Flatness(
@@ -31,7 +27,7 @@ def worst_flatness(reference: Points, ball: WeightBall, preset: Effort | Protoco
         perturbed_loss=unperturbed.mean_loss + rise.value,
         shortfall=shortfall,
     )
-    if worst.points is None or not objective.keeps_points:
+    if worst.points is None or not reference.objective.keeps_points:
         return Measured(figure, {"worst_flatness": by_example})
     shift = dict(zip(ball.layers.names, map(exported, ball.layers.split(worst.shift)), strict=True))
     return Measured(

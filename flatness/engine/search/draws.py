@@ -15,7 +15,6 @@ from torch import Tensor
 from flatness.engine.runner.plan import group_for
 from flatness.engine.search.ascent import Reached, better_of, climb, reached
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.judging import losses_of
 from flatness.engine.search.objective import rows_of
 from flatness.engine.search.points import Points, rises
 from flatness.inputs.datasets.split import Array
@@ -95,7 +94,7 @@ class Sweeps:
         def rise() -> Array:
             sides = ((model, best), (self._own, unperturbed))
             under, without = (
-                losses_of(objective, passes, rows, found.points, found.margins, orders[0].seed)
+                reference.judged_losses(passes, rows, found.points, found.margins, orders[0].seed)
                 for passes, found in sides
             )
             return rises(under, without, self._ball).reshape(len(orders), -1)

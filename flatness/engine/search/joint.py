@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,16 @@ from flatness.engine.search.objective import Objective
 
 Move = Callable[[Tensor, Tensor], Tensor]  # of ν and a minibatch's gradient: the next ν
 Noisy = Callable[[Tensor, int], Tensor] | None  # of the weights and a minibatch's first row: where to take its gradient
+
+
+class Worst(NamedTuple):
+    shift: Tensor
+    losses: Tensor  # of each example under it
+    shortfall: float | None
+    points: Tensor | None  # that give those losses, if the reference needs them
+
+    def loss(self) -> float:
+        return float(self.losses.mean())
 
 
 class JointAscent:

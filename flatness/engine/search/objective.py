@@ -29,7 +29,6 @@ class Objective:
     seed: int
     noise: Noise
     keeps_points: bool = False  # also those under the worst ν, which take as much room as the sample
-    sharing_draws: int | None = None  # how many examples may be judged in one call of a random model, if not a batch
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -37,10 +36,6 @@ class Objective:
     @property
     def loss(self) -> Loss:
         return self.runner.loss
-
-    @property
-    def needs_worst_points(self) -> bool:
-        return self.keeps_points or self.runner.is_random
 
     @property
     def rows(self) -> Tensor:

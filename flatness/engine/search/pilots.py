@@ -9,9 +9,9 @@ from torch import Tensor
 
 from flatness.engine.runner.passes import FIRST_DRAWS, Passes
 from flatness.engine.search.ascent import Reached, climb
-from flatness.engine.search.judging import means
+from flatness.engine.search.luck import LuckyPoints
 from flatness.engine.search.objective import rows_of
-from flatness.engine.search.points import Points, share_added
+from flatness.engine.search.points import share_added
 from flatness.engine.search.waves import GROWTH, LONG
 from flatness.presets import Effort, Run, run_of
 
@@ -20,9 +20,9 @@ JUDGING_DRAWS = 16
 REFINING = Run(tuple(torch.linspace(0.5, 0.05, LONG).tolist()))
 
 
-def converge_random(points: Points, effort: Effort) -> None:
+def converge_random(points: LuckyPoints, effort: Effort) -> None:
     """Other classes first, and then more draws for each gradient. Later searches keep the number that paid."""
-    runner = points.objective.runner
+    runner, effort = points.objective.runner, effort.finer(points.objective.loss.dullness)
     runner.draws_per_step = FIRST_DRAWS
     _run(points, points.objective.rows, None, from_images=True)
     for rank in range(1, points.rivals.shape[1]):
@@ -36,7 +36,7 @@ def converge_random(points: Points, effort: Effort) -> None:
     points.shortfall = points.late_rise * points.mean_loss / GROWTH  # gains fall as the draws grow
 
 
-def _pays(points: Points, effort: Effort, rank: int | None) -> bool:
+def _pays(points: LuckyPoints, effort: Effort, rank: int | None) -> bool:
     """If so, every example has had it. If not, `shortfall` is what it would have added."""
     promise, order = points.promise().sort(descending=True, stable=True)
     order = order[promise > effort.tolerance * points.mean_loss]
@@ -46,7 +46,7 @@ def _pays(points: Points, effort: Effort, rank: int | None) -> bool:
 
     def total() -> float:
         def work(model: Passes, rows: Tensor) -> Tensor:
-            return means(points.objective, model, rows, rows_of(points.points, rows), "pilot", JUDGING_DRAWS)[0].sum()
+            return points.drawn(model, rows, rows_of(points.points, rows), "pilot", JUDGING_DRAWS)[0].mean(0).sum()
 
         return float(sum(points.batches(pilots, work)))
 
@@ -55,13 +55,13 @@ def _pays(points: Points, effort: Effort, rank: int | None) -> bool:
     gain = max(total() - before, 0) * stride / len(points.objective)
     points.late_rise = share_added(points.mean_loss, points.mean_loss + gain)
     points.shortfall = gain * (1 - 1 / stride)
-    if points.late_rise < effort.notable / points.objective.loss.dullness:
+    if points.late_rise < effort.notable:
         return False
     _run(points, order[~is_pilot], rank, from_images=rank is not None)
     return True
 
 
-def _run(points: Points, rows: Tensor, rank: int | None, *, from_images: bool) -> None:
+def _run(points: LuckyPoints, rows: Tensor, rank: int | None, *, from_images: bool) -> None:
     objective = points.objective
 
     def work(model: Passes, rows: Tensor) -> Reached:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Self, TypeVar
+from functools import cached_property, partial
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ from flatness.engine.runner.goal import Goal
 from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, chosen, reached
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.judging import DRAWS, Judged, judged
+from flatness.engine.search.joint import Worst
 from flatness.engine.search.objective import Objective, leads, put_rows, rows_of
 from flatness.errors import FlatnessError
 from flatness.inputs.datasets.split import Array
@@ -33,16 +33,33 @@ class Lessons:
     is_rugged: bool = False  # longer runs added much
 
 
+class Judged(NamedTuple):
+    losses: Tensor
+    errors: Tensor  # whether each example is misclassified or, by a random model, how often
+    margins: Tensor  # the search's own, by which any further choice must go
+
+    @property
+    def mean_loss(self) -> float:
+        return float(self.losses.double().mean())
+
+    def or_higher(self, other: "Judged") -> "Judged":
+        wins = other.margins > self.margins
+        losses, errors, margins = (new.where(wins, old) for new, old in zip(other, self, strict=True))
+        return Judged(losses, errors if errors.is_floating_point() else self.errors | other.errors, margins)
+
+
 class Points:
-    """They start at the images themselves, or at `points`, which are then moved in place."""
+    """They start at the images themselves, or at `points`, which are then moved in place.
+
+    Every reported figure comes through a `judged` method. Here those give the scores that the search chose by.
+    """
+
+    has_luck: ClassVar[bool] = False  # in those scores
 
     def __init__(
         self, objective: Objective, weights: Tensor, points: Tensor | None = None, clean_logits: Tensor | None = None
     ) -> None:
         self.objective, self.model = objective, objective.runner.at(weights)
-        narrow = objective.runner.at(weights, objective.runner.plan.narrow_batch(len(objective)))
-        # Each prepares its own weights. A random model's batches are not padded, so it needs no narrow ones.
-        self._narrow = self.model if narrow.size == self.model.size or objective.runner.is_random else narrow
         logits = objective.logits(self.model, points)
         self.points = objective.images(objective.rows) if points is None else points
         self.margins, self.predictions = objective.margins(logits), logits.argmax(1)
@@ -54,7 +71,6 @@ class Points:
         self.clean_leads, self.rivals = ranked
         self.leads = self.leads_at(objective.rows, logits)  # each rival's highest, at any point
         self.lessons = Lessons(self.clean_leads)
-        self._judged: Judged | None = None  # until the next offer
         self.late_rise = 0.0  # the share of the loss that the last of the long runs added
         self.shortfall: float | None = None  # what far more search would add to the mean loss, if that was estimated
 
@@ -62,9 +78,9 @@ class Points:
     def at_the_images(cls, objective: Objective) -> Self:
         return cls(objective, objective.runner.weights)
 
-    def under(self, weights: Tensor, points: Tensor) -> "Points":
+    def under(self, weights: Tensor, points: Tensor) -> Self:
         """A search for other weights nearby, which goes by the same clean logits."""
-        return Points(self.objective, weights, points, self.clean_logits)
+        return type(self)(self.objective, weights, points, self.clean_logits)
 
     @property
     def losses(self) -> Tensor:
@@ -74,29 +90,27 @@ class Points:
     def mean_loss(self) -> float:
         return float(self.losses.double().mean())
 
-    def judged(self) -> Judged:
-        if not (self._judged and self.objective.runner.is_random):
-            self._judged = judged(self.objective, self.model, self.points, self.margins, self.fooled)
-        return self._judged
+    @property
+    def needs_worst_points(self) -> bool:
+        return self.objective.keeps_points or self.has_luck
 
+    def judged(self) -> Judged:
+        return Judged(self.losses, self.fooled.clone(), self.margins.clone())
+
+    @cached_property
     def judged_clean(self) -> Judged:
-        return judged(self.objective, self.model, None, self.clean_margins, self.clean_fooled)
+        return Judged(self.objective.loss.of_margins(self.clean_margins), self.clean_fooled, self.clean_margins)
+
+    def judged_worst(self, worst: Worst) -> Worst:
+        return worst
+
+    def judged_losses(self, model: Passes, rows: Tensor, points: Tensor, margins: Tensor, purpose: object) -> Tensor:
+        """Of a batch of `points` that have `margins` under `model`. Calls for one `purpose` compare closely."""
+        return self.objective.loss.of_margins(margins)
 
     def levelled(self, rows: Tensor, found: Reached, *, afresh: bool = False) -> Reached:
-        """`found`, with margins that compare with those kept. A random model's are alike only within one batch.
-
-        What was fitted to the usual draws must be compared `afresh`.
-        """
-        if not self.objective.runner.is_random:
-            return found
-
-        def margins(points: Tensor) -> Tensor:
-            seed = self.objective.seed_for("levelling")
-            logits = self.model.drawn_logits(points, seed, DRAWS // 2).mean(0) if afresh else self.model.logits(points)
-            return self.objective.margins(logits, rows)
-
-        gains = (margins(found.points) if afresh else found.margins) - margins(rows_of(self.points, rows))
-        return found._replace(margins=self.margins[rows] + gains)
+        """`found`, with margins that compare with those kept. If it was fitted to scores, that must be `afresh`."""
+        return found
 
     def reach_to(self, margins: Tensor) -> Tensor:
         """How far a search moves each example's margin: the scale on which anything is near or far for it.
@@ -121,6 +135,12 @@ class Points:
         model = self.model if len(rows) >= 2 * self.model.size else self._narrow
         return self.objective.runner.map(partial(work, model), rows.split(model.size) if len(rows) else ())
 
+    @cached_property
+    def _narrow(self) -> Passes:
+        runner = self.objective.runner
+        narrow = runner.at(self.model.weights, runner.plan.narrow_batch(len(self.objective)))
+        return self.model if narrow.size == self.model.size else narrow  # each prepares its own weights
+
     def score(self, points: Tensor) -> None:
         """Offer a point for each example."""
 
@@ -131,7 +151,6 @@ class Points:
 
     def offer(self, rows: Tensor, found: Reached) -> None:
         """Keep what is worse than anything so far. Threads may offer different rows at once."""
-        self._judged = None
         wins = (found.margins > self.margins[rows]) & found.margins.isfinite()
         put_rows(self.points, rows, chosen(wins, found.points, rows_of(self.points, rows)))
         self.margins[rows] = found.margins.where(wins, self.margins[rows])

@@ -11,11 +11,9 @@ from flatness.engine.runner.passes import Passes
 from flatness.engine.search.ascent import Reached, climb
 from flatness.engine.search.balls import WeightBall
 from flatness.engine.search.draws import Draw
-from flatness.engine.search.joint import JointAscent
-from flatness.engine.search.judging import losses_of
+from flatness.engine.search.joint import JointAscent, Worst
 from flatness.engine.search.objective import Objective, rows_of
 from flatness.engine.search.points import Points, finite, share_added
-from flatness.engine.search.worst import Worst
 from flatness.presets import Protocol
 
 
@@ -33,10 +31,9 @@ def shared_draws(reference: Points, ball: WeightBall, protocol: Protocol, sweep:
 
     def rise(rows: Tensor) -> Tensor:
         found = _run(objective, protocol, ("average", sweep), model, rows)
-        under = losses_of(objective, model, rows, found.points, found.margins, sweep)
-        return under - losses_of(
-            objective, reference.model, rows, rows_of(reference.points, rows), reference.margins[rows], sweep
-        )
+        own = reference.model, rows, rows_of(reference.points, rows), reference.margins[rows]
+        under = reference.judged_losses(model, rows, found.points, found.margins, sweep)
+        return under - reference.judged_losses(*own, sweep)
 
     return [Draw(0, finite(torch.cat(list(objective.batches(rise))), ball.radius)[None])]
 
@@ -56,7 +53,7 @@ def ascents(reference: Points, ball: WeightBall, protocol: Protocol) -> Iterator
         for size in protocol.run.sizes:
             ascent.sweep(size)
         losses = objective.losses(objective.runner.at(ascent.weights), points)
-        yield Worst(ascent.shift, losses, None, points if objective.needs_worst_points else None)
+        yield Worst(ascent.shift, losses, None, points if reference.needs_worst_points else None)
 
 
 def _run(objective: Objective, protocol: Protocol, purpose: object, model: Passes, rows: Tensor) -> Reached:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from flatness.engine.search.ascent import better_of, climb, reached
-from flatness.engine.search.judging import losses_of
 from flatness.engine.search.objective import rows_of
 from flatness.engine.search.points import Points, finite
 from flatness.inputs.datasets.split import Array
@@ -59,7 +58,7 @@ class Walks:
             rows, side = part
             points = rows_of(reference.points, rows)
             both = (points, reference.margins[rows]), (objective.images(rows), reference.clean_margins[rows])
-            losses = [losses_of(objective, model, rows, *each, "walk") for each in both]
+            losses = [reference.judged_losses(model, rows, *each, "walk") for each in both]
             centre = _Spot(reference.model.weights, points, torch.stack(losses))
             sums = np.zeros((*[2 * self._half + 1] * axes, 2))
             for place, spot in places(rows, centre, side):
@@ -68,8 +67,8 @@ class Walks:
 
         parts = product(objective.rows.split(objective.runner.plan.largest_batch), SIDES)
         losses = np.asarray(sum(objective.runner.map(summed, parts)) / len(objective))
-        if objective.runner.is_random:  # every place had the same few draws, so the centre shows their luck
-            losses += [reference.judged().mean_loss, reference.judged_clean().mean_loss] - losses[(self._half,) * axes]
+        # A random model had the same few draws at every place, so the centre shows their luck.
+        losses += [reference.judged().mean_loss, reference.judged_clean.mean_loss] - losses[(self._half,) * axes]
         return losses
 
     def _outwards(self, rows: Tensor, centre: _Spot, direction: Tensor, side: int) -> Iterator[tuple[int, _Spot]]:
@@ -83,7 +82,7 @@ class Walks:
             found = climb(objective, model, rows, spot.points.clone(), self._run)
             clean = reached(objective, rows, images, model.logits(images))
             losses = [
-                losses_of(objective, model, rows, each.points, each.margins, "walk")
+                self._reference.judged_losses(model, rows, each.points, each.margins, "walk")
                 for each in (better_of(found, clean), clean)
             ]
             spot = _Spot(weights, found.points, torch.stack(losses))

@@ -12,7 +12,6 @@ from functools import partial, reduce
 from heapq import nlargest
 from itertools import chain, cycle, islice, zip_longest
 from operator import itemgetter
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from flatness.engine.search.ascent import chosen
 from flatness.engine.search.balls import WeightBall
-from flatness.engine.search.joint import JointAscent
+from flatness.engine.search.joint import JointAscent, Worst
 from flatness.engine.search.objective import Objective
 from flatness.engine.search.points import Points, share_added
 from flatness.engine.search.waves import LONG, Waves
@@ -35,16 +34,6 @@ SCOUTED, MOST_SCOUTS = 32, 14  # examples, and ascents on them
 EXPLOSION = 32  # times the loss, which is a sign of units that ν turns on
 FIRST_NOISES, EXPLOSION_NOISES = (NOISE / 2,), (2 * NOISE, NOISE, NOISE / 2)  # on the weights, sweep by sweep
 LEAST_LOSS = 1e-3  # a loss that doubles below this is still none
-
-
-class Worst(NamedTuple):
-    shift: Tensor
-    losses: Tensor  # of each example under it
-    shortfall: float | None
-    points: Tensor | None  # that give those losses, if the objective needs them
-
-    def loss(self) -> float:
-        return float(self.losses.mean())
 
 
 class _ToTheEdge:
@@ -141,15 +130,11 @@ def _turns(reference: Points, ascent: _Ascent, effort: Effort, target: int | Non
             search(turn, number).turn(reference, foresight / (1 + turn))
         seen, waves = ascent.anneal(sweeps), search(turn)
         points, joint = waves.points, waves.points.mean_loss
-        if (turn or lessons.is_rugged) and not reference.objective.runner.is_random:  # there luck would always pay
+        if (turn or lessons.is_rugged) and not reference.has_luck:  # which would always pay
             waves.deepen(insists=lessons.is_rugged)
         # Both terms get both sets of points, so that neither is searched harder than the other.
         theirs = reference.objective.losses(points.model, reference.points)
-        kept = (
-            chosen(theirs > points.losses, reference.points, points.points)
-            if reference.objective.needs_worst_points
-            else None
-        )
+        kept = chosen(theirs > points.losses, reference.points, points.points) if reference.needs_worst_points else None
         reference.score(points.points)
         # What more search would add to both terms is no flatness.
         left = max(joint - seen, 0) + (points.shortfall or 0) - (reference.shortfall or 0)
