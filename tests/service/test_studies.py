@@ -153,6 +153,7 @@ def test_where_nothing_orders_them_there_is_no_last(study, names):
         ("version_0/checkpoints/epoch=4-step=99 version_0/checkpoints/last version_1/last", {"unlabelled": 2}),
         ("trades_s42/ep1 trades_s43/ep1 at_step7/ep1 at_step10/ep1", {"trades": 2, "at_step7": 1, "at_step10": 1}),
         ("1000/model 2000/model", {"1000": 1, "2000": 1}),
+        ("weight-decay/weight_1 decay/weights_1", {"weight-decay": 1, "decay": 1}),
         ("trades_seed1 trades_seed2 at_seed1", {"trades": 2, "at": 1}),
         ("epoch=4-tau=0.1 epoch=5-tau=0.1 epoch=4-tau=0.2", {"tau=0.1": 1, "tau=0.2": 1}),
     ],

@@ -54,7 +54,7 @@ METRIC = _pattern(rf"{_START}(?:{_SPLIT}[-_]?)*{_METRIC}\d?[-_=]?\d+(?:\.\d+)?")
 METRIC_LABEL = _pattern(rf"(?:.*[-_/ ]|{_SPLIT})?{_METRIC}\d?")
 FRACTION = _pattern(rf"({_START}{_SETTING}[-_=]?\d+\.\d+)|{_START}(?:[a-z]\w*?=?)?\d+\.\d+")
 BEST, LAST = _pattern(f"{_START}best{_END}"), _pattern(f"{_START}(?:last|latest|final){_END}")
-WORDLESS = _pattern(f"{_START}{_FILLER}{_END}")
+WORDLESS = _pattern(f"{_START}(?!weight[-_ ][a-z]){_FILLER}{_END}")  # but `weight-averaging` is a method
 
 
 class Reading(NamedTuple):
