@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import ssl
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -36,8 +37,8 @@ class Connection:
         self._http = httpx.Client(
             base_url=self.url,
             timeout=httpx.Timeout(3600, connect=5),  # an answer may wait for a dataset to be decoded
-            verify=self.url.scheme == "https",  # loading the certificates takes longer than a request
-            trust_env=not _is_loopback(self.url.host),
+            verify=self.url.scheme == "https" and _trusted(),  # loading the certificates takes longer than a request
+            trust_env=not _is_loopback(self.url.host),  # for its proxies
         )
         self.close = weakref.finalize(self, self._http.close)
 
@@ -114,7 +115,9 @@ class Connection:
             try:
                 return attempt()
             except httpx.TransportError as cause:
-                detail = f"Cannot reach {self._shown} ({last_line(cause)}). Check the URL, or start `flatness serve`."
+                is_untrusted = "CERTIFICATE_VERIFY_FAILED" in str(cause)
+                fix = "set SSL_CERT_FILE to its CA's certificate" if is_untrusted else "start `flatness serve`"
+                detail = f"Cannot reach {self._shown} ({last_line(cause)}). Check the URL, or {fix}."
                 error = FlatnessError("server_unreachable", detail, 503)
             except FlatnessError as refusal:
                 error = refusal
@@ -153,6 +156,13 @@ def _address(server: str) -> httpx.URL:
         if url.scheme in ("http", "https") and url.host:
             return url
     raise FlatnessError("invalid_setting", f"The server must be a URL such as {DEFAULT_SERVER}.")
+
+
+def _trusted() -> ssl.SSLContext:
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise FlatnessError("invalid_setting", f"SSL_CERT_FILE must be a PEM file ({last_line(error)}).") from None
 
 
 def _seconds_until(retry_after: str) -> float:

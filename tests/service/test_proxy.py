@@ -33,6 +33,18 @@ def test_links_redirects_and_the_cookie_follow_the_proxy(service, proxy, late):
         assert browser.get("/static/pages.js").is_success
 
 
+def test_a_client_trusts_a_private_certificate_only_when_told_to(service, proxy, monkeypatch):
+    with refused("server_unreachable", "SSL_CERT_FILE"):
+        Client(proxy.url, TOKEN, retry_seconds=0).workers()
+    monkeypatch.setenv("SSL_CERT_FILE", str(proxy.certificate))
+    assert [each.name for each in Client(proxy.url, TOKEN).workers()] == [
+        each.name for each in member(service).workers()
+    ]
+    monkeypatch.setenv("SSL_CERT_FILE", str(proxy.log))
+    with refused("invalid_setting", "SSL_CERT_FILE"):
+        Client(proxy.url, TOKEN)
+
+
 @pytest.mark.parametrize("server", ["embedded"], indirect=True)
 @pytest.mark.slow
 def test_a_worker_keeps_its_job_through_a_proxys_429s_and_names_its_413(server, nginx, late):
