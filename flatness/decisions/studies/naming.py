@@ -22,6 +22,7 @@ SPELLINGS |= {"s": "seed", "rep": "repeat", "replicate": "repeat"}
 
 _START, _END = "(?<![a-z0-9])", "(?![a-z0-9=])"
 _FILLER = "(?:checkpoint|ckpt|chkpt|model|net|weight|snapshot|state_dict|result|lightning_log)s?"
+_METHOD = "(?:averag|avg|clip|decay|ensembl|nois|norm|perturb|soup)"  # of which a filler is a part: weight-averaging
 _SETTING = (
     "(?:lr|wd|decay|eps|epsilon|alpha|beta|gamma|lambda|rho|momentum|dropout|bs|batch|size|width|depth|layers|steps"
     "|epochs|prune|pruned|sparsity|wideresnet|resnext|resnet|vgg|wrn|densenet|vit|cifar)"
@@ -54,7 +55,7 @@ METRIC = _pattern(rf"{_START}(?:{_SPLIT}[-_]?)*{_METRIC}\d?[-_=]?\d+(?:\.\d+)?")
 METRIC_LABEL = _pattern(rf"(?:.*[-_/ ]|{_SPLIT})?{_METRIC}\d?")
 FRACTION = _pattern(rf"({_START}{_SETTING}[-_=]?\d+\.\d+)|{_START}(?:[a-z]\w*?=?)?\d+\.\d+")
 BEST, LAST = _pattern(f"{_START}best{_END}"), _pattern(f"{_START}(?:last|latest|final){_END}")
-WORDLESS = _pattern(f"{_START}(?!weight[-_ ][a-z]){_FILLER}{_END}")  # but `weight-averaging` is a method
+WORDLESS = _pattern(f"{_START}{_FILLER}{_END}(?![-_ ]{_METHOD})")
 
 
 class Reading(NamedTuple):
