@@ -132,7 +132,7 @@ class Measures(Figures):
         Figure(
             "Robust error",
             "error",
-            "Share that some attack made wrong",
+            "Share misclassified under attack",
             lambda of: max(0.04, 0.25 * (of["robust_error"] - of["clean_error"])),
         ),
     ]

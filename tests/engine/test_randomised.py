@@ -69,10 +69,11 @@ def test_a_seed_fixes_the_draws_of_every_global_generator_and_leaves_them_as_the
     assert first.robust_loss.value != other.robust_loss.value
 
 
-@pytest.mark.parametrize("form", ["traced", "exported", "without gradients", "rounding"])
+@pytest.mark.parametrize("form", ["traced", "exported", "without gradients", "rounding", "float64"])
 def test_faint_noise_leaves_the_figures_of_the_plain_model(form, data, plain, tmp_path):
     special = {
         "without gradients": blindly,
+        "float64": lambda images: images + 0.01 * torch.randn(images.shape, dtype=torch.float64),
         "rounding": lambda images: (255 * images + torch.rand_like(images)).floor() / 255,
     }
     model = defended(special[form]) if form in special else in_form(defended(Noisy(0.01)), form, tmp_path)
@@ -93,6 +94,7 @@ def test_luck_is_no_break_and_no_sharpness(data):
     for figure in (result, *result.robustness_curve):
         assert figure.robust_error.value == pytest.approx(2 / 3, abs=0.06)
         assert figure.robust_loss.value == pytest.approx(result.clean_loss.value, abs=1e-3)
+    assert all(each.clean_prediction == each.adversarial_prediction for each in result.pictures)
     assert (result.average_flatness.value, result.worst_flatness.value) == pytest.approx((0, 0), abs=1e-3)
     options = {name: OPTIONS[name] for name in ("allow_chance", "normalize", "epsilon")}
     line = flatness.landscape(model, data, randomised=True, points=3, directions=1, **options)
@@ -135,6 +137,24 @@ def test_a_draw_that_a_batch_shares_brings_no_luck_and_every_member_is_perturbed
     assert len({*result.per_example.robust_error}) > 5
     assert result.robust_error.value == pytest.approx(0.5, abs=0.035)
     assert result.evidence.perturbed_layers == [f"members.{n}.2.{name}" for n in (0, 1) for name in ("weight", "bias")]
+
+
+def test_the_luck_that_a_batch_shares_does_not_set_two_like_models_apart():
+    """Its examples differ far more than its draws do, but a paired difference holds nothing but the draws."""
+
+    class Biased(nn.Module):
+        def __init__(self, skipped):
+            super().__init__()
+            self.skipped, self.head = skipped, nn.Linear(1, 2)
+            self.head.weight.data, self.head.bias.data = torch.tensor([[0], [20.0]]), torch.tensor([0, -10.0])
+
+        def forward(self, images):
+            return self.head(images.flatten(1) + 0.01 * torch.randn(self.skipped + 1)[-1])
+
+    data, options = (torch.linspace(0, 1, 24).view(-1, 1, 1, 1), torch.zeros(24).long()), OPTIONS | {"epsilon": 0}
+    first, second = (flatness.measure(Biased(n), data, randomised=True, **options).per_example for n in (0, 2))
+    differences = np.subtract(first.clean_loss, second.clean_loss)[np.array(first.clean_loss) > 1]
+    assert 0.2 < (differences > 0).mean() < 0.8
 
 
 def test_an_export_for_a_server_stays_random_or_is_refused(data, tmp_path):

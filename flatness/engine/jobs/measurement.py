@@ -149,7 +149,7 @@ def _sweep(subject: Subject, case: str, radii: tuple[float, ...], found: dict[st
 
 
 def _curve(subject: Subject) -> Measured:
-    """A point found within one ε is also within every larger one, so the curve cannot fall."""
+    """A point found within one ε is also within every larger one, so only a random model's draws make it fall."""
     main = subject.reference
     curve, worst = [], main.judged_clean
     for epsilon in subject.settings.epsilons:
@@ -160,7 +160,7 @@ def _curve(subject: Subject) -> Measured:
             main.fooled |= reference.fooled
         else:
             worst = worst.or_higher(main.judged())
-        worst = worst.or_higher(reference.judged())
+        worst = main.judged() if is_main else worst.or_higher(reference.judged())
         curve.append(
             CurvePoint(epsilon=epsilon, robust_loss=_loss(worst.losses), robust_error=share(worst.errors.tolist()))
         )

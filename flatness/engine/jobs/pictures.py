@@ -17,13 +17,12 @@ LONGEST_SIDE = 224
 
 def pictures(reference: Points, sample: Sample) -> list[Picture]:
     """The examples whose loss the attack raised most, among those that it turned from right to wrong if any."""
-    turned = (reference.predictions != reference.objective.labels) & ~reference.clean_fooled
-    order = (reference.margins - reference.clean_margins).argsort(descending=True, stable=True)
+    usual, worst, labels = reference.judged_clean, reference.judged(), reference.objective.labels
+    turned = (worst.predictions != labels) & (usual.predictions == labels)
+    order = (worst.margins - usual.margins).argsort(descending=True, stable=True)
     rows = order[(~turned[order]).int().argsort(stable=True)][:COUNT]
     clean, attacked = reference.objective.images(rows), reference.points[rows]
-    predictions = zip(
-        reference.clean_logits[rows].argmax(1).tolist(), reference.predictions[rows].tolist(), strict=True
-    )
+    predictions = zip(usual.predictions[rows].tolist(), worst.predictions[rows].tolist(), strict=True)
     names = sample.names
     return [
         Picture(

@@ -32,6 +32,7 @@ class Call:
     takes_log: bool = False  # of probabilities whose logits are out of reach
     classes: int = 0  # that the model scores
     adjustments: tuple[str, ...] = ()
+    mends: bool = True
 
     def __call__(self, images: Tensor) -> Tensor:
         scores = torch.cat([self._scores(part) for part in self.batches.of(images)])[: len(images)]
@@ -43,7 +44,7 @@ class Call:
 
     def outputs(self, batch: Tensor) -> dict[str, Tensor]:
         scripts = torchscript.calling() if self._has_scripts else nullcontext()
-        with scripts, _plain_kernels(), Mending(batch.device):
+        with scripts, _plain_kernels(), Mending(batch.device) if self.mends else nullcontext():
             # The model gets its own copy, which it may overwrite.
             if self.normalization:
                 mean, std = normalization_tensors(self.normalization, batch)

@@ -25,7 +25,7 @@ class Classifier:
     """`images` are two examples to record the model with. `fixed` names layers that ν must leave alone."""
 
     def __init__(self, loaded: Loaded, call: Call, images: Tensor, fixed: Sequence[str] = ()) -> None:
-        self._call, self._shared, self.classes = call, loaded.parameters, call.classes
+        self.call, self._shared, self.classes = call, loaded.parameters, call.classes
         self._lock = threading.RLock()
         self.is_recordable, self.is_random = True, False
         self.adjustments = [*loaded.adjustments, *call.adjustments]
@@ -52,7 +52,7 @@ class Classifier:
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits under the weights that are `loaded`, or else the model's own."""
-        return self._call(images)
+        return self.call(images)
 
     @contextmanager
     def loaded(self, weights: Tensor) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Classifier:
 
     def _rebind(self) -> None:
         """A model may assign to `weight.data` as it runs, as a max-norm layer does."""
-        for name, view in zip(self.layers.names, self.layers.split(self._live_weights), strict=True):
+        for name, view in zip(self.layers.names, self._live_layers, strict=True):
             for parameter in self._shared[name]:
                 parameter.data = view
 
@@ -125,6 +125,7 @@ class Classifier:
         self.parameters = [parameter for name in moved for parameter in self._shared[name]]
         self.layer_tensors = [self._shared[name][0] for name in moved]
         self._live_weights = self.weights.clone()
+        self._live_layers = self.layers.split(self._live_weights)
         self._rebind()
         for name, group in self._shared.items():
             for parameter in group:

@@ -1,6 +1,6 @@
 """Undo, while a model runs, what its export has fixed: float types, a device, flags for cuDNN, and fused kernels.
 
-This lies below every recording and every call of the model, so it holds for each executor alike.
+This lies below every recording, and every call of the model that needs it, so it holds for each executor alike.
 """
 
 from typing import Any

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from flatness.engine.graph.lowered import Lowered
 from flatness.engine.graph.poles import off_black
 from flatness.engine.graph.recording import Recording
 from flatness.engine.model.batches import filled
+from flatness.engine.model.calling import Call
 from flatness.engine.model.classifier import Classifier
+from flatness.engine.model.randomness import CALLS, reseed
 from flatness.engine.runner.executors import Compiled, Executor, Forward, InTurn, Rerecorded, Want
 from flatness.engine.runner.goal import Goal, Loss
 from flatness.engine.runner.plan import Plan
@@ -94,13 +97,26 @@ class Compiler:
 
     def _prepare_for_randomness(self) -> None:
         """A recording holds one draw. Recording each pass is slow, so that is only for what autograd would miss."""
-        classifier, (_, images, goal) = self.classifier, self._example(2)
+        classifier, call = self.classifier, self.classifier.call
         self.is_static, self.plan = False, replace(self.plan, batch=self.plan.largest_batch).in_python()
-        images = images.contiguous().requires_grad_()
-        with torch.enable_grad():
-            draws = [self.loss.gradients(classifier(images), goal, [images])[0] for _ in range(8)]
-        if all(map(_points_anywhere, draws)) and not (classifier.has_steps or classifier.meets_poles):
-            classifier.give_up_recording()
+        logits, gradients = self._draws(call)
+        if classifier.has_steps or classifier.meets_poles or not all(map(_points_anywhere, gradients)):
+            return
+        classifier.give_up_recording()
+        # Mending takes most of a small call's time. A model that fails without it keeps it.
+        with suppress(ArithmeticError, RuntimeError):
+            require_close(self._draws(bare := replace(call, mends=False)), (logits, gradients), (1e-5, 1e-5))
+            classifier.call = bare
+
+    def _draws(self, call: Call) -> list[Tensor]:
+        """A random model's logits, and its gradients for the images, by draw."""
+        _, images, goal = self._example(2)
+        images, draws = images.contiguous().requires_grad_(), []
+        for seed in range(CALLS):
+            reseed(seed, images.device)
+            with torch.enable_grad():
+                draws.append((logits := call(images), *self.loss.gradients(logits, goal, [images])))
+        return [torch.stack(column).detach() for column in zip(*draws, strict=True)]
 
     def _quickest(self, shape: Shape) -> Executor:
         slowest = Rerecorded(self.classifier, self.loss, shape.dtype)

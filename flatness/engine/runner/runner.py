@@ -38,6 +38,7 @@ class Runner:
         self.classifier, self.weights, self.layers = classifier, classifier.weights, classifier.layers
         self.loss, self.classes, self.is_random = loss, classifier.classes, classifier.is_random
         self.draws_per_step = FIRST_DRAWS
+        self.most_sharing: int | None = None  # examples in a call whose draw counts for a figure, once that is known
         self.seeds = count((seed << 20) + 1)  # for a random model's draws. It has only one thread.
         self.compiler = Compiler(classifier, loss, images, plan)
         self.plan = self.compiler.plan

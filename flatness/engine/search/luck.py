@@ -24,16 +24,16 @@ class LuckyPoints(Points):
     _judged: Judged | None = None  # until the next offer
 
     def judged(self) -> Judged:
-        self._judged = self._judged or Judged(*self._afresh(self.model, self.points), self.margins.clone())
+        self._judged = self._judged or self._afresh(self.model, self.points, self.margins.clone())
         return self._judged
 
     @cached_property
     def judged_clean(self) -> Judged:
-        return Judged(*self._afresh(self.model, None), self.clean_margins)
+        return self._afresh(self.model, None, self.clean_margins)
 
     def judged_worst(self, worst: Worst) -> Worst:
         model = self.objective.runner.at(self.model.weights + worst.shift)
-        return worst._replace(losses=self._afresh(model, worst.points)[0], shortfall=None)
+        return worst._replace(losses=self._afresh(model, worst.points, self.margins).losses, shortfall=None)
 
     def judged_losses(self, model: Passes, rows: Tensor, points: Tensor, margins: Tensor, purpose: object) -> Tensor:
         return self.drawn(model, rows, points, purpose, FEW_DRAWS)[0].mean(0)
@@ -53,36 +53,38 @@ class LuckyPoints(Points):
         self._judged = None
         super().offer(rows, found)
 
-    def drawn(self, model: Passes, rows: Tensor, points: Tensor, purpose: object, draws: int) -> tuple[Tensor, Tensor]:
-        """Losses and errors of one batch, as draws × examples. Calls for one `purpose` share their draws."""
+    def drawn(self, model: Passes, rows: Tensor, points: Tensor, purpose: object, draws: int) -> list[Tensor]:
+        """Losses, errors and predictions of a batch, as draws × examples. Calls for one `purpose` share draws."""
         objective = self.objective
         logits = model.drawn_logits(points, objective.seed_for("afresh", purpose, int(rows[0])), draws)
         losses = torch.stack([objective.loss.of_margins(objective.margins(each, rows)) for each in logits])
-        return losses, (logits.argmax(2) != objective.labels[rows]).float()
+        return [losses, (logits.argmax(2) != objective.labels[rows]).float(), logits.argmax(2)]
 
     @cached_property
     def _narrow(self) -> Passes:
         return self.model  # whose batches are not padded
 
-    def _afresh(self, model: Passes, points: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _afresh(self, model: Passes, points: Tensor | None, margins: Tensor) -> Judged:
         """Of the whole sample, at `points` or the images. All such calls share their draws, so they compare closely."""
 
         def work(rows: Tensor) -> list[Tensor]:
             images = self.objective.images(rows) if points is None else rows_of(points, rows)
-            return [table.mean(0) for table in self.drawn(model, rows, images, "sample", DRAWS)]
+            losses, errors, predictions = self.drawn(model, rows, images, "sample", DRAWS)
+            return [losses.mean(0), errors.mean(0), predictions.mode(0).values]
 
-        losses, errors = joined(map(work, self.objective.rows.split(self._most_sharing)))
-        return losses, errors
+        runner = self.objective.runner
+        runner.most_sharing = runner.most_sharing or self._most_sharing()
+        losses, errors, predictions = joined(map(work, self.objective.rows.split(runner.most_sharing)))
+        return Judged(losses, errors, predictions, margins)
 
-    @cached_property
     def _most_sharing(self) -> int:
         """How many examples may be judged in one call.
 
         A model may make one draw for a whole batch. That luck does not average out over its examples, and no interval
-        sees it, so it must stay small beside the error that comes from the sample.
+        sees it. So it must stay small beside each example's own, which is all that two like models differ by.
         """
         rows, shares = self.objective.rows[: self.model.size], []
-        for table in self.drawn(self.model, rows, rows_of(self.points, rows), "sharing", DRAWS // 2):
-            shared = table.mean(1).var() - table.var(0).mean() / len(rows)
-            shares.append(float(shared / DRAWS / table.mean(0).var().clamp_min(1e-12)))
-        return min(max(int(UNSEEN / max(*shares, 1e-9)), 1), self.model.size) if len(rows) > 1 else 1
+        for table in self.drawn(self.model, rows, rows_of(self.points, rows), "sharing", DRAWS // 2)[:2]:
+            own = table.var(0).mean().clamp_min(1e-12)
+            shares.append(float(table.mean(1).var() / own) - 1 / len(rows))
+        return min(1 + int(UNSEEN / max(*shares, 1e-9)), self.model.size) if len(rows) > 1 else 1

@@ -36,6 +36,7 @@ class Lessons:
 class Judged(NamedTuple):
     losses: Tensor
     errors: Tensor  # whether each example is misclassified or, by a random model, how often
+    predictions: Tensor  # of a random model, the commonest
     margins: Tensor  # the search's own, by which any further choice must go
 
     @property
@@ -44,14 +45,14 @@ class Judged(NamedTuple):
 
     def or_higher(self, other: "Judged") -> "Judged":
         wins = other.margins > self.margins
-        losses, errors, margins = (new.where(wins, old) for new, old in zip(other, self, strict=True))
-        return Judged(losses, errors if errors.is_floating_point() else self.errors | other.errors, margins)
+        higher = Judged(*(new.where(wins, old) for new, old in zip(other, self, strict=True)))
+        return higher if higher.errors.is_floating_point() else higher._replace(errors=self.errors | other.errors)
 
 
 class Points:
     """They start at the images themselves, or at `points`, which are then moved in place.
 
-    Every reported figure comes through a `judged` method. Here those give the scores that the search chose by.
+    Every measure comes through a `judged` method. Here those give the scores that the search chose by.
     """
 
     has_luck: ClassVar[bool] = False  # in those scores
@@ -95,11 +96,12 @@ class Points:
         return self.objective.keeps_points or self.has_luck
 
     def judged(self) -> Judged:
-        return Judged(self.losses, self.fooled.clone(), self.margins.clone())
+        return Judged(self.losses, self.fooled.clone(), self.predictions.clone(), self.margins.clone())
 
     @cached_property
     def judged_clean(self) -> Judged:
-        return Judged(self.objective.loss.of_margins(self.clean_margins), self.clean_fooled, self.clean_margins)
+        losses = self.objective.loss.of_margins(self.clean_margins)
+        return Judged(losses, self.clean_fooled, self.clean_logits.argmax(1), self.clean_margins)
 
     def judged_worst(self, worst: Worst) -> Worst:
         return worst
