@@ -84,7 +84,7 @@ class LuckyPoints(Points):
         sees it. So it must stay small beside each example's own, which is all that two like models differ by.
         """
         rows, shares = self.objective.rows[: self.model.size], []
-        for table in self.drawn(self.model, rows, rows_of(self.points, rows), "sharing", DRAWS // 2)[:2]:
+        for table in self.drawn(self.model, rows, rows_of(self.points, rows), "sharing", 2 * DRAWS)[:2]:
             own = table.var(0).mean().clamp_min(1e-12)
             shares.append(float(table.mean(1).var() / own) - 1 / len(rows))
         return min(1 + int(UNSEEN / max(*shares, 1e-9)), self.model.size) if len(rows) > 1 else 1
