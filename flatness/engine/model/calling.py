@@ -51,7 +51,7 @@ class Call:
                 inputs = (batch - mean) / std
             else:
                 inputs = batch.clone()
-            args, kwargs = _arguments(self.module, inputs.contiguous())
+            args, kwargs = self._arguments(inputs.contiguous())
             return named_outputs(self.module(*args, **kwargs))
 
     def tables(self, batch: Tensor) -> dict[str, Tensor]:
@@ -65,6 +65,19 @@ class Call:
         if self.reading is Reading.AS_GIVEN:
             return self.tables(batch)[self.output]
         return self.recorded(batch).read(self.output, self.reading)
+
+    def _arguments(self, images: Tensor) -> tuple[Any, Any]:
+        if as_exported := exports.arguments(self.module, images):
+            return as_exported
+        return ((), {self._keyword: images}) if self._keyword else ((images,), {})
+
+    @cached_property
+    def _keyword(self) -> str | None:
+        """Of the images, if the model takes them only by name."""
+        with suppress(ValueError, StopIteration):  # a script has no signature
+            first = next(iter(inspect.signature(self.module.forward).parameters.values()))
+            return first.name if first.kind is first.KEYWORD_ONLY else None
+        return None
 
     @cached_property
     def _has_scripts(self) -> bool:
@@ -122,16 +135,6 @@ def batches_of(call: Call, images: Tensor) -> Batches:
         + " For a colour model, grey images need `channels` (--channels 3)."
         * (images.shape[1] == 1),
     ) from found
-
-
-def _arguments(module: nn.Module, images: Tensor) -> tuple[Any, Any]:
-    if as_exported := exports.arguments(module, images):
-        return as_exported
-    with suppress(ValueError, StopIteration):  # a script has no signature
-        first = next(iter(inspect.signature(module.forward).parameters.values()))
-        if first.kind is first.KEYWORD_ONLY:
-            return (), {first.name: images}
-    return (images,), {}
 
 
 def normalization_tensors(normalization: Normalization | None, images: Tensor) -> tuple[Tensor, Tensor]:

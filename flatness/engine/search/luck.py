@@ -5,7 +5,6 @@ Its best score is partly luck. So the search's scores only choose, and figures c
 
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from flatness.engine.runner.passes import Passes
@@ -57,7 +56,7 @@ class LuckyPoints(Points):
         """Losses, errors and predictions of a batch, as draws × examples. Calls for one `purpose` share draws."""
         objective = self.objective
         logits = model.drawn_logits(points, objective.seed_for("afresh", purpose, int(rows[0])), draws)
-        losses = torch.stack([objective.loss.of_margins(objective.margins(each, rows)) for each in logits])
+        losses = objective.loss.of_margins(objective.margins(logits.flatten(0, 1), rows.repeat(draws))).view(draws, -1)
         return [losses, (logits.argmax(2) != objective.labels[rows]).float(), logits.argmax(2)]
 
     @cached_property
