@@ -153,14 +153,16 @@ def _curve(subject: Subject) -> Measured:
     main = subject.reference
     curve, worst = [], main.judged_clean
     for epsilon in subject.settings.epsilons:
-        is_main = epsilon == subject.settings.epsilon
-        reference = main if is_main else robust_loss(main.objective.within(epsilon), subject.preset)
-        if epsilon < subject.settings.epsilon:
-            main.score(reference.points)
-            main.fooled |= reference.fooled
+        if epsilon == subject.settings.epsilon:
+            worst = main.judged()
         else:
-            worst = worst.or_higher(main.judged())
-        worst = main.judged() if is_main else worst.or_higher(reference.judged())
+            reference = robust_loss(main.objective.within(epsilon), subject.preset)
+            if epsilon < subject.settings.epsilon:
+                main.score(reference.points)
+                main.fooled |= reference.fooled
+            else:
+                worst = worst.or_higher(main.judged())
+            worst = worst.or_higher(reference.judged())
         curve.append(
             CurvePoint(epsilon=epsilon, robust_loss=_loss(worst.losses), robust_error=share(worst.errors.tolist()))
         )

@@ -99,8 +99,10 @@ class Compiler:
         """A recording holds one draw. Recording each pass is slow, so that is only for what autograd would miss."""
         classifier, call = self.classifier, self.classifier.call
         self.is_static, self.plan = False, replace(self.plan, batch=self.plan.largest_batch).in_python()
+        if classifier.has_steps or classifier.meets_poles:
+            return
         logits, gradients = self._draws(call)
-        if classifier.has_steps or classifier.meets_poles or not all(map(_points_anywhere, gradients)):
+        if not all(map(_points_anywhere, gradients)):
             return
         classifier.give_up_recording()
         # Mending takes most of a small call's time. A model that fails without it keeps it.
